@@ -1,0 +1,1 @@
+"""Unsupervised adaptation: anchors, the recipes and the training loop."""

@@ -1,0 +1,1 @@
+"""Finding, decoding, caching and augmenting images; reading and writing tables."""

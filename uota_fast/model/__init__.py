@@ -1,0 +1,1 @@
+"""Loading CLIP, and the modules that turn pixels into verdicts."""
