@@ -1,0 +1,1 @@
+"""Scores, the report and the paper's experiments."""
