@@ -1,0 +1,91 @@
+"""CSV files as spreadsheets save and open them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import ftfy
+
+from uota_fast.errors import UotaError
+from uota_fast.storage import atomic
+
+DELIMITERS = ",;\t|"
+_HEADER_WITHIN_ROWS = 30  # titles and notes may stand above the header
+_FORMULA = re.compile(r"'*\s*[=+\-@]")
+_SURROGATE = re.compile(r"\\u(dc[89a-f][0-9a-f])")  # a byte of a file name that is not UTF-8
+
+
+class Row(NamedTuple):
+    line: int
+    cells: dict[str, str]  # by lower-case column name; a cell that the row lacks is ""
+
+
+def escape(text: str) -> str:
+    """`text` in a form that a spreadsheet will not run as a formula; `unescape` gives it back."""
+    text = text.encode(errors="backslashreplace").decode()
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def unescape(text: str) -> str:
+    text = _SURROGATE.sub(lambda match: chr(int(match[1], 16)), text)
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+
+
+def read_text(path: Path) -> str:
+    data = Path(path).read_bytes()
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")):
+        raise UotaError(f"{path} is an office document or an archive; save it as CSV or plain text.")
+    text = ftfy.guess_bytes(data)[0].lstrip("\ufeff").rstrip("\x1a")
+    if "\0" in text:
+        raise UotaError(f"{path} is not a text file; save it as UTF-8 text.")
+    return text
+
+
+def split_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The line number and the cleaned cells of each row that is not blank."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for row in reader:
+            cells = [unescape(cell.strip()) for cell in row]
+            if any(cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UotaError(f"Line {line} cannot be read as CSV ({error}); look for a quote that is not closed.") from error
+
+
+def parse_table(text: str, required: Sequence[str]) -> list[Row] | None:
+    """The rows below the first header that has the required columns, or None where there is no such header."""
+    for delimiter in DELIMITERS:
+        rows = split_rows(text, delimiter)
+        for _, (line, cells) in zip(range(_HEADER_WITHIN_ROWS), rows, strict=False):
+            header = [cell.casefold() for cell in cells]
+            if not set(required) <= set(header):
+                continue
+            if twice := [name for name in required if header.count(name) > 1]:
+                raise UotaError(f"Line {line} has two columns called {twice[0]!r}; remove or rename one.")
+            return [
+                Row(line, dict(zip(header, cells + [""] * len(header), strict=False)))
+                for line, cells in rows
+                if [cell.casefold() for cell in cells] != header  # pasting two files together repeats it
+            ]
+    return None
+
+
+def read_table(path: Path, required: Sequence[str] = ("path",)) -> list[Row]:
+    rows = parse_table(read_text(path), required)
+    if rows is None:
+        raise UotaError(f"{path} has no header row with the columns {', '.join(required)}; add one above the data.")
+    return rows
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Stream `rows` to `path`, which keeps its old content until the last row is on disk."""
+    with atomic(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(header)
+        writer.writerows([escape(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
