@@ -14,8 +14,9 @@ TOWERS = {
 
 
 @pytest.fixture
-def make_clip():
+def make_clip(monkeypatch, tmp_path):
     """Small open_clip models whose norms and biases are all away from their trivial starting values."""
+    monkeypatch.setenv("UOTA_CACHE", str(tmp_path / "cache"))
 
     def make(tower="vit", quick_gelu=True, **changes):
         torch.manual_seed(0)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torchvision.transforms.functional import normalize
 
+from uota_fast.errors import UotaError
 from uota_fast.model.tower import Tower
 
 BLOCKS = {"vit": 3, "pooled_vit": 2, "resnet": 5, "convnext": 9, "siglip": 9}
@@ -33,3 +34,19 @@ def test_bf16_stays_close(make_clip, name):
     exact, rounded = Tower(clip, precision="fp32"), Tower(clip, precision="bf16")
     assert exact.key != rounded.key
     assert (exact.embed(images) * rounded.embed(images)).sum(1).min() > 0.999
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"engine": "fast"}, "no engine called"),
+        ({"precision": "fp16"}, "no precision called"),
+        ({"engine": "fused"}, "needs an NVIDIA GPU"),
+        ({"precision": "fp8"}, "Ada or Hopper"),
+        ({"engine": "fused", "precision": "int8"}, "bf16 or fp8"),
+        ({"engine": "plain", "precision": "fp8"}, "needs the fused engine"),
+    ],
+)
+def test_a_choice_that_cannot_run_is_refused_at_once(make_clip, options, message):
+    with pytest.raises(UotaError, match=message):
+        Tower(make_clip(), **options)

@@ -1,11 +1,17 @@
 """The plain engine: any open_clip image tower through its own forward."""
 
+from __future__ import annotations
+
 import copy
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from uota_fast.model.adapters import AdaptedBlock, attach
+
+if TYPE_CHECKING:
+    from uota_fast.model.clip import Clip
 
 
 class PlainEngine(nn.Module):
@@ -16,18 +22,16 @@ class PlainEngine(nn.Module):
 
     def __init__(
         self,
-        visual: nn.Module,
-        mean: Tensor,
-        std: Tensor,
-        adapters: nn.ModuleList | None,
-        device: torch.device,
-        dtype: torch.dtype,
+        clip: Clip,
+        adapters: nn.ModuleList | None = None,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
         self.dtype = dtype
-        self.register_buffer("mean", mean.view(3, 1, 1).to(device))
-        self.register_buffer("std", std.view(3, 1, 1).to(device))
-        self.visual = _frozen_copy(visual, device, dtype)
+        self.register_buffer("mean", torch.tensor(clip.mean, device=device).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor(clip.std, device=device).view(3, 1, 1))
+        self.visual = _frozen_copy(clip.model.visual, device, dtype)
         if adapters is not None:
             attach(self.visual, adapters)
         self.eval()
@@ -50,7 +54,7 @@ class PlainEngine(nn.Module):
         return output[0] if isinstance(output, tuple) else output
 
 
-def _frozen_copy(visual: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
+def _frozen_copy(visual: nn.Module, device: torch.device | str, dtype: torch.dtype) -> nn.Module:
     """New modules around the same memory where possible; matrices are cast once rather than on every step."""
     moved: dict[int, Tensor] = {id(buffer): buffer.to(device) for buffer in visual.buffers()}
     for name, weight in visual.named_parameters():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +12,7 @@ from torch.nn import functional as F
 
 from uota_fast.errors import UotaError
 from uota_fast.model.adapters import make_adapters
+from uota_fast.model.int8.runtime import GRAPH_VERSION, Int8Embedder, frozen_embedder, int8_graph
 from uota_fast.model.plain import PlainEngine
 
 if TYPE_CHECKING:
@@ -17,10 +20,15 @@ if TYPE_CHECKING:
 
 ENGINES = ("auto", "plain", "fused")
 PRECISIONS = ("auto", "fp32", "bf16", "fp8", "int8")
+# Set this once the fused engine has passed its tests and benchmarks on a GPU (docs/speed.md has the command).
+FUSED_BY_DEFAULT = False
 
 
 class Tower(nn.Module):
-    """Its parameters, and so its state_dict, are the adapters alone."""
+    """Its parameters, and so its state_dict, are the adapters alone.
+
+    int8 applies to `embed` on the CPU; `forward`, which needs gradients, then runs in fp32.
+    """
 
     def __init__(
         self,
@@ -32,25 +40,31 @@ class Tower(nn.Module):
         precision: str = "auto",
     ) -> None:
         super().__init__()
+        for kind, choice, choices in (("engine", engine, ENGINES), ("precision", precision, PRECISIONS)):
+            if choice not in choices:
+                raise UotaError(f"There is no {kind} called {choice!r}; choose from {', '.join(choices)}.")
         self.clip = clip
         self.device = torch.device(device)
         self.checkpointing = False
-        if engine not in ("auto", "plain") or precision not in ("auto", "fp32", "bf16"):
-            raise UotaError(f"The {engine} engine cannot run in {precision} on {self.device}.")
-        if precision == "auto":
-            has_bf16 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
-            precision = "bf16" if has_bf16 else "fp32"
-        self.engine, self.precision = "plain", precision
+        self.engine = _choose_engine(clip, self.device, engine, precision)
+        self._asked_precision = precision
+        self._adapted_int8: tuple[Tensor, Int8Embedder] | None = None
         self.adapters = make_adapters(clip.model.visual, clip.size).to(self.device) if adapters else None
-        dtype = torch.float32 if precision == "fp32" else torch.bfloat16
-        mean, std = torch.tensor(clip.mean), torch.tensor(clip.std)
-        # A bound method is not registered as a submodule, which keeps frozen weights out of checkpoints and DDP.
-        self._features = PlainEngine(clip.model.visual, mean, std, self.adapters, self.device, dtype).forward
+        if precision == "int8" and (self.device.type != "cpu" or self._frozen_int8 is None):
+            raise UotaError("int8 needs the CPU and a CLIP ViT that stays accurate in 8 bits; use --precision auto.")
+
+    @cached_property
+    def precision(self) -> str:
+        if self._asked_precision != "auto":
+            return self._asked_precision
+        if self.device.type == "cpu":
+            return "fp32" if self._frozen_int8 is None else "int8"
+        return "bf16" if _has_bf16(self.device) else "fp32"
 
     @property
     def key(self) -> str:
         """Names the embeddings of a tower without adapters, for caches."""
-        return f"{self.clip.key}-{self.engine}-{self.precision}"
+        return f"{self.clip.key}-{self.engine}-{self.precision}" + f"v{GRAPH_VERSION}" * (self.precision == "int8")
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Unnormalised fp32 features [B, D] of pixels [B, 3, S, S] in 0..1."""
@@ -59,5 +73,55 @@ class Tower(nn.Module):
     @torch.no_grad()
     def embed(self, images: Tensor) -> Tensor:
         """Unit fp32 embeddings [B, D] of uint8 images [B, S, S, 3], both on the CPU."""
-        pixels = images.to(self.device).permute(0, 3, 1, 2) / 255
-        return F.normalize(self(pixels), dim=-1).cpu()
+        if self.precision == "int8":
+            return self._int8()(images)
+        return _embed(self, images.to(self.device))
+
+    # Engines are made on first use, so that a cached int8 graph needs no torch model. A cached property is not
+    # registered as a submodule either, which keeps the frozen weights out of checkpoints and DDP.
+    @cached_property
+    def _features(self) -> Callable[[Tensor, bool], Tensor]:
+        with torch.inference_mode(False):
+            if self.engine == "fused":
+                from uota_fast.model.fused.engine import FusedEngine
+
+                return FusedEngine(self.clip, self.adapters, self.device, torch.bfloat16, fp8=self.precision == "fp8")
+            precision = self._asked_precision if self.device.type == "cpu" else self.precision
+            dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+            return PlainEngine(self.clip, self.adapters, self.device, dtype)
+
+    @cached_property
+    def _frozen_int8(self) -> Int8Embedder | None:
+        with torch.no_grad():
+            return frozen_embedder(self.clip, lambda images: _embed(PlainEngine(self.clip), images))
+
+    def _int8(self) -> Int8Embedder:
+        if self.adapters is None:
+            assert self._frozen_int8 is not None
+            return self._frozen_int8
+        weights = nn.utils.parameters_to_vector(self.adapters.parameters())
+        if self._adapted_int8 is None or not torch.equal(weights, self._adapted_int8[0]):
+            self._adapted_int8 = weights, Int8Embedder(int8_graph(self.clip, self.adapters).SerializeToString())
+        return self._adapted_int8[1]
+
+
+def _embed(features: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    return F.normalize(features(images.permute(0, 3, 1, 2) / 255), dim=-1).cpu()
+
+
+def _has_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _choose_engine(clip: Clip, device: torch.device, engine: str, precision: str) -> str:
+    if engine == "plain" and precision == "fp8":
+        raise UotaError("fp8 needs the fused engine; leave out --engine plain.")
+    required = engine == "fused" or precision == "fp8"
+    if not required and not (engine == "auto" and FUSED_BY_DEFAULT and _has_bf16(device)):
+        return "plain"
+    from uota_fast.model.fused.support import obstacle
+
+    reason = obstacle(clip, device, precision)
+    if reason and required:
+        raise UotaError(f"The fused engine {reason}; leave out --engine and --precision.")
+    return "plain" if reason else "fused"
