@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -40,7 +40,7 @@ class Pixels:
         return pixels
 
 
-def in_parallel(work: Callable[[Item], Made], items: Iterable[Item], ahead: int) -> Iterator[tuple[Item, Made]]:
+def in_parallel(work: Callable[[Item], Made], items: Iterable[Item], ahead: int) -> Generator[tuple[Item, Made], None, None]:
     """Each item with its result, in order, with at most `ahead` results held. Pillow works outside the GIL."""
     pool = ThreadPoolExecutor(DECODERS)
     pending: deque[tuple[Item, Future[Made]]] = deque()
