@@ -21,10 +21,13 @@ def join(device: torch.device) -> None:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
 
 
-def leave() -> None:
+def leave() -> bool:
+    """End the shared work. True on the first rank, which carries on alone."""
+    first = index() == 0
     if distributed.is_initialized():
         distributed.barrier()
         distributed.destroy_process_group()
+    return first
 
 
 def count() -> int:

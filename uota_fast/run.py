@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -26,6 +26,7 @@ from uota_fast.data.classes import UNKNOWN_LABEL, fold
 from uota_fast.data.sources import Images
 from uota_fast.data.tables import write_table
 from uota_fast.errors import UotaError
+from uota_fast.model.clip import Clip
 from uota_fast.model.verdict import UNKNOWN, Verdict
 from uota_fast.settings import Settings
 from uota_fast.storage import atomic
@@ -35,7 +36,7 @@ PREDICTION_COLUMNS = ("path", "label", "confidence")
 MANIFEST = "run.json"
 PREDICTIONS = "predictions.csv"
 _ANSWERS = "answers.json"
-_SKIPPED = "skipped.csv"
+SKIPPED = "skipped.csv"
 # The only classes that a run can name, by the name that it stores.
 _MODULES = {"ThresholdHead": "head", "AnchoredHead": "anchored_head", "Taught": "taught"}
 _DECIDE_LOGITS = 2**25
@@ -46,7 +47,9 @@ class Trained:
     """What training hands over to be stored."""
 
     settings: Settings
-    record: dict[str, Any]  # the model's key, the precision, the versions, and what identifies the job
+    job: str  # a digest of the settings, the model and the state of every image
+    clip: Clip
+    environment: dict[str, Any]  # the device, the precision and the versions
     head: nn.Module
     adapters: nn.Module | None
     images: Images
@@ -82,8 +85,10 @@ class Run:
         root = trained.images.root
         manifest = {
             "format": FORMAT,
-            **trained.record,
+            "job": trained.job,
             "settings": trained.settings.as_dict(),
+            "model": asdict(trained.clip),
+            "environment": trained.environment,
             "source": str(trained.images.source or root),
             "root": str(root),
             "root_from_here": os.path.relpath(root.resolve(), folder.resolve()),
@@ -109,6 +114,8 @@ class Run:
             raise UotaError(f"{self.folder} has run format {manifest.get('format')}, not {FORMAT}; upgrade uota_fast.")
         with self._intact():
             self.settings = Settings(**manifest["settings"])
+            self.clip = Clip.from_dict(manifest["model"])
+            self.environment: dict[str, Any] = manifest["environment"]
             self.classes = [concept.name for concept in self.settings.classes]
             self.labels: list[str] = self.classes + manifest["taught_names"]
             self._weights = self._tensors("weights_file")
@@ -160,10 +167,14 @@ class Run:
 
     @cached_property
     def images(self) -> Images:
-        """Where they were, or else where they would be had they moved together with the run."""
+        return Images(self.root, self.paths)
+
+    @property
+    def root(self) -> Path:
+        """Where the images were, or else where they would be had they moved together with the run."""
         root = Path(self.manifest["root"])
         moved = (self.folder.resolve() / self.manifest["root_from_here"]).resolve()
-        return Images(root if root.exists() else moved, self.paths)
+        return root if root.exists() else moved
 
     @torch.no_grad()
     def decide(self, embeddings: Tensor) -> Verdict:
@@ -200,7 +211,7 @@ class Run:
             for path, label, confidence, seems in zip(self.paths, labels, confidences, self.seems, strict=True)
         )
         write_table(self.folder / PREDICTIONS, (*PREDICTION_COLUMNS, "seems"), rows)
-        write_skipped(self.folder / _SKIPPED, self.skipped)
+        write_skipped(self.folder / SKIPPED, self.skipped)
 
     def record_asked(self, paths: Iterable[str]) -> None:
         self._save_answers(self.answers, self.asked | set(paths))
@@ -291,7 +302,7 @@ class Workspace:
         """Files that a run would replace, in a folder that has never held one."""
         if self.stored_job() is not None or self.started_job() is not None:
             return []
-        names = (PREDICTIONS, _SKIPPED, "report.html", "images-*.safetensors", "weights-*.safetensors")
+        names = (PREDICTIONS, SKIPPED, "report.html", "images-*.safetensors", "weights-*.safetensors")
         return [path.name for name in names for path in self.folder.glob(name)]
 
     def start(self, job: str) -> None:

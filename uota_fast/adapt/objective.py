@@ -12,7 +12,6 @@ from uota_fast.model.head import CLIP_SCALE
 from uota_fast.ops import UOTALoss
 
 CONTRAST_TEMPERATURE = 0.01
-FREE = -2  # the anchor of an image that the thresholds decide
 
 
 class Objective(nn.Module):
@@ -39,7 +38,10 @@ class Objective(nn.Module):
         view1, view2 = self.views(*inputs)
         scale, temperature = self.temperatures()
         loss = self.criterion(view1, view2, self.text, scale, anchors, temperature)
-        values = {"loss": loss, **dict(zip(("loss_in", "loss_out", "loss_contrast"), self.criterion.parts, strict=True))}
+        values = {
+            "loss": loss,
+            **dict(zip(("loss_in", "loss_out", "loss_contrast"), self.criterion.parts, strict=True)),
+        }
         values["threshold_in"] = self.criterion.threshold_in.mean()
         values["threshold_out"] = self.criterion.threshold_out.mean()
         if isinstance(scale, Tensor) and isinstance(temperature, Tensor):

@@ -129,7 +129,9 @@ def _load_config(context: click.Context, option: click.Parameter, path: Path | N
             raise click.BadParameter(str(error)) from error
         config = run.settings.as_dict() | {"images": run.source}
     shared = {name: value for name, value in config.items() if not isinstance(value, dict)}
-    names = {spelling.lstrip("-"): parameter.name for parameter in context.command.params for spelling in parameter.opts}
+    names = {
+        spelling.lstrip("-"): parameter.name for parameter in context.command.params for spelling in parameter.opts
+    }
     context.default_map = {}
     for key, value in (shared | config.get(context.command.name, {})).items():
         if (name := names.get(key) or names.get(key.replace("_", "-"))) is None:

@@ -58,9 +58,13 @@ def check_classes(concepts: Sequence[Concept]) -> None:
         seen.add(name)
 
 
+def parse_concept(cells: Sequence[str]) -> Concept:
+    name, *aliases = [" ".join(name.split()) for cell in cells for name in cell.split("|") if name.strip()] or [""]
+    return Concept(name, tuple(aliases))
+
+
 def _concepts(rows: Sequence[Sequence[str]]) -> list[Concept]:
-    names = ([" ".join(name.split()) for cell in cells for name in cell.split("|") if name.strip()] for cells in rows)
-    return [Concept(row[0], tuple(row[1:])) for row in names if row]
+    return [concept for concept in map(parse_concept, rows) if concept.name]
 
 
 def _parse_list(text: str) -> list[Concept]:

@@ -40,7 +40,9 @@ class Pixels:
         return pixels
 
 
-def in_parallel(work: Callable[[Item], Made], items: Iterable[Item], ahead: int) -> Generator[tuple[Item, Made], None, None]:
+def in_parallel(
+    work: Callable[[Item], Made], items: Iterable[Item], ahead: int
+) -> Generator[tuple[Item, Made], None, None]:
     """Each item with its result, in order, with at most `ahead` results held. Pillow works outside the GIL."""
     pool = ThreadPoolExecutor(DECODERS)
     pending: deque[tuple[Item, Future[Made]]] = deque()

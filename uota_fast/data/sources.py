@@ -87,6 +87,11 @@ def no_images(source: Path | str) -> UotaError:
     return UotaError(f"{source} holds no images; give a folder of JPEG, PNG, WebP, TIFF, BMP, GIF, AVIF or HEIC files.")
 
 
+def none_readable(skipped: dict[str, str]) -> UotaError:
+    path, reason = next(iter(skipped.items()))
+    return UotaError(f"No image can be read ({path}: {reason}); check the files.")
+
+
 def open_images(source: Path | str) -> Images:
     root, paths = find(Path(source))
     images = Images(root, list(paths), Path(source).absolute())

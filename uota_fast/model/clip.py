@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import open_clip
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -18,7 +17,6 @@ from uota_fast.data.decode import Resize
 from uota_fast.errors import UotaError
 
 _LOCAL = "local-dir:"
-_QUICK_GELU = "-quickgelu"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 # A bare weights file does not say that it needs QuickGELU, and is quietly worse without. OpenAI's are
 # recognised by a digest of the image tower's last LayerNorm.
@@ -27,33 +25,56 @@ _OPENAI_DIGESTS = {"b1e545d087d2641d": "ViT-B-32", "6182a11cef73a5ee": "ViT-B-16
 
 @dataclass(frozen=True, eq=False)
 class Clip:
-    model: Any  # open_clip's: frozen, in eval mode, fp32, on the CPU
+    """The model itself loads on first use: predicting from a cached int8 graph needs neither it nor open_clip."""
+
     name: str  # with `pretrained`, loads it again from any working directory
     pretrained: str | None
+    key: str  # names these weights, wherever they came from
     resize: Resize
     mean: tuple[float, ...]
     std: tuple[float, ...]
     dim: int
 
+    @classmethod
+    def from_dict(cls, facts: dict[str, Any]) -> "Clip":
+        """The inverse of `dataclasses.asdict`."""
+        typed = {"resize": Resize(**facts["resize"]), "mean": tuple(facts["mean"]), "std": tuple(facts["std"])}
+        return cls(**facts | typed)
+
     @property
     def size(self) -> int:
         return self.resize.size
+
+    @cached_property
+    def model(self) -> Any:
+        """open_clip's: frozen, in eval mode, fp32, on the CPU."""
+        with torch.inference_mode(False):
+            loaded = load_clip(self.name, self.pretrained)
+        if loaded.key != self.key:
+            raise UotaError(f"{self.name} is not the model that this run was trained with; pass that one as --model.")
+        return loaded.model
 
     def tokenize(self, sentences: list[str]) -> Tensor:
         return self._tokenizer(sentences)
 
     @cached_property
     def _tokenizer(self) -> Callable[[list[str]], Tensor]:
-        return open_clip.get_tokenizer(self.name)
+        return _open_clip().get_tokenizer(self.name)
 
-    @cached_property
-    def key(self) -> str:
-        """Names these weights wherever they came from, by a sample of each tensor."""
-        quick = any("QuickGELU" in type(module).__name__ for module in self.model.modules())
-        digest = hashlib.sha256(repr((quick, self.resize.size, self.resize.mode, self.mean, self.std)).encode())
-        for _, weight in sorted(self.model.named_parameters()):
-            digest.update(weight.flatten()[:: weight.numel() // 256 + 1].numpy().tobytes())
-        return digest.hexdigest()[:16]
+
+def _open_clip() -> Any:
+    import open_clip  # takes seconds
+
+    return open_clip
+
+
+def _key(model: Any, preprocessing: object) -> str:
+    """A digest of a sample of each tensor."""
+    quick = any("QuickGELU" in type(module).__name__ for module in model.modules())
+    digest = hashlib.sha256(repr((quick, preprocessing)).encode())
+    for _, weight in sorted(model.named_parameters()):
+        digest.update(weight.flatten()[:: weight.numel() // 256 + 1].numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 class _SkipRandomInit(TorchFunctionMode):
@@ -72,8 +93,8 @@ def load_clip(name: str = "ViT-B-32", pretrained: str | None = None) -> Clip:
     logging.disable(logging.ERROR)  # open_clip and the hub log what they then raise
     try:
         with _SkipRandomInit(), torch.random.fork_rng(devices=[]):
-            model = open_clip.create_model(name, pretrained, force_quick_gelu=quick_gelu, require_pretrained=True)
-        dim = open_clip.get_model_config(name)["embed_dim"]
+            model = _open_clip().create_model(name, pretrained, force_quick_gelu=quick_gelu, require_pretrained=True)
+        dim = _open_clip().get_model_config(name)["embed_dim"]
     except Exception as error:
         raise _failure(name, pretrained, error) from error
     finally:
@@ -85,7 +106,10 @@ def load_clip(name: str = "ViT-B-32", pretrained: str | None = None) -> Clip:
     interpolation = "bilinear" if wanted["interpolation"] == "bilinear" else "bicubic"
     resize = Resize(size, wanted["resize_mode"], interpolation)
     model.eval().requires_grad_(False)
-    return Clip(model, name, pretrained, resize, tuple(wanted["mean"]), tuple(wanted["std"]), dim)
+    mean, std = tuple(wanted["mean"]), tuple(wanted["std"])
+    clip = Clip(name, pretrained, _key(model, (size, resize.mode, mean, std)), resize, mean, std, dim)
+    clip.__dict__["model"] = model
+    return clip
 
 
 def _resolve(name: str, pretrained: str | None) -> tuple[str, str | None, bool]:
@@ -93,7 +117,7 @@ def _resolve(name: str, pretrained: str | None) -> tuple[str, str | None, bool]:
     if name.startswith("hf-hub:"):
         return name, None, False
     path = Path(name.removeprefix(_LOCAL)).expanduser()
-    known = {model.casefold(): model for model in open_clip.list_models()}
+    known = {model.casefold(): model for model in _open_clip().list_models()}
     architecture = known.get(name.replace("/", "-").casefold())
     if architecture is not None:
         return _resolve_weights(architecture, pretrained)
@@ -111,22 +135,25 @@ def _resolve(name: str, pretrained: str | None) -> tuple[str, str | None, bool]:
 
 
 def _resolve_weights(architecture: str, pretrained: str | None) -> tuple[str, str, bool]:
-    tags = open_clip.list_pretrained_tags_by_model(architecture)
+    tags = _open_clip().list_pretrained_tags_by_model(architecture)
     if pretrained is None:
         if not tags:
             raise UotaError(f"{architecture} has no published weights; give a file with --pretrained.")
         pretrained = "openai" if "openai" in tags else tags[0]
     if pretrained in tags:
-        return architecture, pretrained, open_clip.get_pretrained_cfg(architecture, pretrained).get("quick_gelu", False)
+        published = _open_clip().get_pretrained_cfg(architecture, pretrained)
+        return architecture, pretrained, published.get("quick_gelu", False)
     path = Path(pretrained).expanduser()
     if not path.is_file():
-        raise UotaError(f"{pretrained!r} is neither a file nor weights of {architecture}; use one of {', '.join(tags)}.")
+        raise UotaError(
+            f"{pretrained!r} is neither a file nor weights of {architecture}; use one of {', '.join(tags)}."
+        )
     return architecture, str(path.absolute()), _openai_architecture(path) is not None
 
 
 def _openai_architecture(path: Path) -> str | None:
     try:
-        weight = open_clip.factory.load_state_dict(str(path)).get("visual.ln_post.weight")
+        weight = _open_clip().factory.load_state_dict(str(path)).get("visual.ln_post.weight")
     except Exception as error:
         raise UotaError(f"{path} is not a file of open_clip weights; give a {', '.join(_WEIGHT_SUFFIXES)}.") from error
     if not isinstance(weight, Tensor):

@@ -94,7 +94,9 @@ def embed_images(
     return Embedded([images.paths[row] for row in rows], torch.from_numpy(embeddings[rows]), in_order)
 
 
-def _embed_share(pixels: Pixels, tower: Tower, label: str, cache_file: Path | None) -> tuple[np.ndarray, dict[str, str]]:
+def _embed_share(
+    pixels: Pixels, tower: Tower, label: str, cache_file: Path | None
+) -> tuple[np.ndarray, dict[str, str]]:
     images = pixels.images
     embeddings = np.zeros((len(images), tower.clip.dim), np.float16)
     missing: dict[str, tuple[int, bytes]] = {}
