@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from uota_fast.data.classes import Concept, fold
+from uota_fast.data.classes import UNKNOWN_LABEL, Concept, fold
 from uota_fast.errors import UotaError
 from uota_fast.model.verdict import UNKNOWN
 
@@ -32,7 +32,7 @@ def _match(matched: dict[str, int], spellings: list[tuple[str, int]], forms: Cal
         for form in forms(text):
             owners[form][index] = text
     for label in matched:
-        if matched[label] == UNKNOWN and fold(label) != "unknown":
+        if matched[label] == UNKNOWN and fold(label) != UNKNOWN_LABEL:
             found = {index: text for form in forms(label) for index, text in owners[form].items()}
             if len(found) > 1:
                 choices = " or ".join(repr(found[index]) for index in sorted(found))

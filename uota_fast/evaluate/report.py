@@ -2,25 +2,23 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 from torch import Tensor
 
+from uota_fast.data.sources import Images
 from uota_fast.evaluate import charts
 from uota_fast.evaluate.confusion import confusion, worst_mistakes
+from uota_fast.evaluate.evaluation import Evaluation
 from uota_fast.evaluate.galleries import MAX_GROUPS, class_galleries, unknown_galleries
 from uota_fast.evaluate.thumbnails import MISSING, thumbnails
 from uota_fast.model.verdict import UNKNOWN
+from uota_fast.run import Run
 from uota_fast.storage import atomic
-
-if TYPE_CHECKING:
-    from uota_fast.data.sources import Images
-    from uota_fast.evaluate.evaluation import Evaluation
-    from uota_fast.run import Run
 
 PICTURE_SIZE = 128
 LISTED_CLASSES = 2000
@@ -33,7 +31,7 @@ class Picture(NamedTuple):
     uri: str
 
 
-def write_report(run: "Run", evaluation: "Evaluation | None" = None) -> Path:
+def write_report(run: Run, evaluation: Evaluation | None = None) -> Path:
     """Write the run's report.html, with a section on the evaluation if one is given, and return its path."""
     path = run.folder / "report.html"
     earlier = _earlier_pictures(path)
@@ -46,12 +44,12 @@ def write_report(run: "Run", evaluation: "Evaluation | None" = None) -> Path:
     return path
 
 
-def _about_run(run: "Run", earlier: dict[str, str]) -> dict[str, Any]:
+def _about_run(run: Run, earlier: dict[str, str]) -> dict[str, Any]:
     label, confidence, known = (values.numpy() for values in run.verdict)
     classes = class_galleries(run.labels, label, confidence)
     groups = unknown_galleries(run.seems, label, confidence)
     shown = [row for gallery in classes + groups for row in gallery.surest + gallery.doubtful]
-    pictures = _pictures(run.images, run.paths, run.embeddings, shown, earlier)
+    pictures = _pictures(run.images, run.embeddings, shown, earlier)
     before_and_after = {"Before: zero-shot CLIP": run.before.float().numpy(), "After adapting": known}
     return {
         "title": run.folder.resolve().name,
@@ -84,20 +82,19 @@ def _about_run(run: "Run", earlier: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _about_evaluation(evaluation: "Evaluation", names: list[str], earlier: dict[str, str]) -> dict[str, Any]:
+def _about_evaluation(evaluation: Evaluation, names: list[str], earlier: dict[str, str]) -> dict[str, Any]:
     mistakes = worst_mistakes(evaluation.given, evaluation.truth, evaluation.label, evaluation.confidence)
     return {
         "evaluation": evaluation,
         "matrix": confusion(names, evaluation.truth, evaluation.label),
         "separation": charts.histograms({"Known against unknown": evaluation.known}, evaluation.truth != UNKNOWN)[0],
         "mistakes": mistakes,
-        "mistake_pictures": _pictures(evaluation.images, evaluation.paths, evaluation.embeddings, mistakes, earlier),
+        "mistake_pictures": _pictures(evaluation.images, evaluation.embeddings, mistakes, earlier),
     }
 
 
-def _pictures(
-    images: "Images", paths: Sequence[str], embeddings: Tensor, rows: Iterable[int], earlier: dict[str, str]
-) -> dict[int, Picture]:
+def _pictures(images: Images, embeddings: Tensor, rows: Iterable[int], earlier: dict[str, str]) -> dict[int, Picture]:
+    paths = images.paths
     # The embedding is in the key, so that a changed file under an old name gets a new picture.
     keys = {
         row: hashlib.blake2b(ascii(paths[row]).encode() + embeddings[row].numpy().tobytes(), digest_size=8).hexdigest()

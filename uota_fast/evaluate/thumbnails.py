@@ -4,12 +4,9 @@ import base64
 import io
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
-from uota_fast.errors import UotaError
-
-if TYPE_CHECKING:
-    from uota_fast.data.sources import Images
+from uota_fast.data.decode import Unreadable
+from uota_fast.data.sources import Images
 
 # A crossed grey square.
 MISSING = "data:image/svg+xml;base64," + base64.b64encode(
@@ -18,13 +15,11 @@ MISSING = "data:image/svg+xml;base64," + base64.b64encode(
 ).decode("ascii")
 
 
-def thumbnail(images: "Images", path: str, size: int) -> str:
+def thumbnail(images: Images, path: str, size: int) -> str:
     """A data URI of the image, at most `size` pixels a side; MISSING if it can no longer be read."""
-    from uota_fast.data.decode import Unreadable
-
     try:
-        image = images.open(path)
-    except (Unreadable, UotaError, OSError):
+        image = images.open(path, size)
+    except Unreadable:
         return MISSING
     image.thumbnail((size, size))
     encoded = io.BytesIO()
@@ -32,7 +27,7 @@ def thumbnail(images: "Images", path: str, size: int) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode("ascii")
 
 
-def thumbnails(images: "Images", paths: Iterable[str], size: int) -> dict[str, str]:
+def thumbnails(images: Images, paths: Iterable[str], size: int) -> dict[str, str]:
     """`thumbnail` for many paths, in parallel."""
     paths = list(dict.fromkeys(paths))
     with ThreadPoolExecutor(4) as pool:
