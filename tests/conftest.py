@@ -13,6 +13,7 @@ TINY_CONFIG = {
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
+    config.addinivalue_line("markers", "network: downloads real weights")
 
 
 def pytest_collection_modifyitems(items):

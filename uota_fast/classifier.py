@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -68,8 +69,17 @@ class Classifier:
             yield self._decide(root, list(batch.paths), batch.embeddings), batch.skipped
 
     def embed(self, images: Images) -> Embedded:
-        """What the run's head takes, from the cache where it can."""
-        return embed_images(images, self.tower)
+        """What the run's head takes. The run's own images are not embedded again unless they have changed."""
+        stored = {state: row for row, state in enumerate(self.run.states.tolist())}
+        states = zip(images.paths, images.states().tolist(), strict=True)
+        rows = {path: stored[state] for path, state in states if state in stored}
+        if len(rows) == len(images):
+            return Embedded(images.paths, self.run.embeddings[list(rows.values())], {})
+        new = embed_images(images.subset(path for path in images.paths if path not in rows), self.tower)
+        rows |= {path: len(self.run.embeddings) + row for row, path in enumerate(new.paths)}
+        paths = [path for path in images.paths if path in rows]
+        embeddings = torch.cat([self.run.embeddings, new.embeddings])[[rows[path] for path in paths]]
+        return Embedded(paths, embeddings, new.skipped)
 
     def _pictures(self, images: Iterable[Picture]) -> Iterator[str | np.ndarray]:
         """A PIL image is read here and now, since a generator may close or reuse it."""

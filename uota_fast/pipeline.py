@@ -7,7 +7,9 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from uota_fast import __version__, progress, ranks
@@ -54,18 +56,17 @@ def train(
     with ExitStack() as stack, torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
         tower = _tower(clip, settings, device, adapters=settings.adapter == "blocks")
-        job = ranks.from_first(lambda: _identify(images, settings, clip, given))
+        states = ranks.from_first(images.states)
+        job = hashlib.sha256(ascii((settings, clip.key, given)).encode() + states.tobytes()).hexdigest()[:16]
         if ranks.from_first(lambda: _claim(workspace, job, overwrite, stack)):
             cache = None
             if settings.adapter == "blocks" and cache_gib:
                 cache = stack.enter_context(closing(PixelCache(images, clip.resize, int(cache_gib * 2**30))))
-            checkpoint = Checkpoint(workspace.checkpoint, checkpoint_seconds)
-            trained = _adapt(
-                job, settings, tower, Pixels(images, clip.resize, cache), given or {}, checkpoint, workspace
-            )
+            pixels = Pixels(images, clip.resize, cache)
+            trained = _adapt(settings, tower, pixels, states, given or {}, workspace, checkpoint_seconds)
             if trained is None:
                 return None
-            Run.write(workspace.folder, trained)
+            Run.write(workspace.folder, job, trained)
         elif not ranks.leave():
             return None
         run = Run.open(out)
@@ -86,13 +87,6 @@ def _check_backend(backend: str, device: torch.device) -> None:
 
 def _tower(clip: Clip, settings: Settings, device: torch.device, adapters: bool) -> Tower:
     return Tower(clip, adapters=adapters, device=device, engine=settings.engine, precision=settings.precision)
-
-
-def _identify(images: Images, settings: Settings, clip: Clip, given: Mapping[str, int] | None) -> str:
-    digest = hashlib.sha256(ascii((settings, clip.key, given)).encode())
-    for path in images.paths:
-        digest.update(images.stamp(path))
-    return digest.hexdigest()[:16]
 
 
 def _claim(workspace: Workspace, job: str, overwrite: bool, held: ExitStack) -> bool:
@@ -120,51 +114,59 @@ def _claim(workspace: Workspace, job: str, overwrite: bool, held: ExitStack) -> 
 
 
 def _adapt(
-    job: str,
     settings: Settings,
     tower: Tower,
     pixels: Pixels,
+    states: np.ndarray,
     given: Mapping[str, int],
-    checkpoint: Checkpoint,
     workspace: Workspace,
+    checkpoint_seconds: float,
 ) -> Trained | None:
-    clip, device = tower.clip, tower.device
-    texts = ranks.from_first(lambda: describe(clip, list(settings.classes), list(settings.reject), device))
+    clip, device, images = tower.clip, tower.device, pixels.images
+    environment = _environment(tower)
+    texts = ranks.from_first(lambda: describe(clip, settings.classes, settings.reject, device))
     prompts = paper_prompts(clip, settings.classes, device)
     frozen_tower = tower if tower.adapters is None else _tower(clip, settings, device, adapters=False)
-    paths, frozen, skipped = embed_images(pixels.images, frozen_tower, pixel_cache=pixels.cache)
+    paths, frozen, skipped = embed_images(images, frozen_tower, pixel_cache=pixels.cache)
     del frozen_tower
     if not paths:
         raise none_readable(skipped)
-    readable = replace(pixels, images=pixels.images.subset(paths))
+    readable = replace(pixels, images=images.subset(paths))
     anchors = torch.tensor([given.get(path, ANCHOR_FREE) for path in paths])
-    world_size = ranks.count()
-    adapted = Job(
-        settings, tower, readable, frozen, texts, prompts, anchors, checkpoint, workspace.embedding_cache
-    ).run()
-    if adapted is None:
+    checkpoint = Checkpoint(workspace.checkpoint, checkpoint_seconds)
+    job = Job(settings, tower, readable, frozen, texts, prompts, anchors, checkpoint, workspace.embedding_cache)
+    if (adapted := job.run()) is None:
         return None
-    environment = {
-        "device": device.type,
-        "processor": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
-        "threads": torch.get_num_threads(),
-        "ranks": world_size,
-        "engine": tower.engine,
-        "precision": tower.precision,
-        "versions": {"uota_fast": __version__, "python": platform.python_version()}
-        | {name: version(name) for name in ("torch", "open_clip_torch", "timm", "pillow", "onnxruntime")},
-    }
+    embeddings = adapted.embeddings
+    if job.lost:
+        rows = [row for row, path in enumerate(paths) if path not in job.lost]
+        paths, frozen, embeddings = [paths[row] for row in rows], frozen[rows], embeddings[rows]
+        skipped |= job.lost
     return Trained(
         settings=settings,
-        job=job,
         clip=clip,
         environment=environment,
         head=adapted.head,
         adapters=tower.adapters,
-        images=readable.images,
-        embeddings=adapted.embeddings,
+        images=images.subset(paths),
+        embeddings=embeddings,
+        states=torch.from_numpy(states[[path not in skipped for path in images.paths]]),
         before=torch.cat([classify(chunk.float(), prompts, CLIP_SCALE)[1] for chunk in frozen.split(65536)]),
         seems=name_images(frozen, texts),
         history=adapted.history,
         skipped=skipped,
     )
+
+
+def _environment(tower: Tower) -> dict[str, Any]:
+    device = tower.device
+    libraries = {name: version(name) for name in ("torch", "open_clip_torch", "timm", "pillow", "onnxruntime")}
+    return {
+        "device": device.type,
+        "processor": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
+        "threads": torch.get_num_threads(),
+        "ranks": ranks.count(),
+        "engine": tower.engine,
+        "precision": tower.precision,
+        "versions": {"uota_fast": __version__, "python": platform.python_version(), **libraries},
+    }

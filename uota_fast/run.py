@@ -47,13 +47,13 @@ class Trained:
     """What training hands over to be stored."""
 
     settings: Settings
-    job: str  # a digest of the settings, the model and the state of every image
     clip: Clip
     environment: dict[str, Any]  # the device, the precision and the versions
     head: nn.Module
     adapters: nn.Module | None
     images: Images
     embeddings: Tensor
+    states: Tensor  # of the files, before they were embedded
     before: Tensor
     seems: list[str]
     history: History
@@ -70,13 +70,14 @@ class Run:
         return cls(Path(folder))
 
     @classmethod
-    def write(cls, folder: Path, trained: Trained) -> "Run":
+    def write(cls, folder: Path, job: str, trained: Trained) -> "Run":
         """Store a newly trained run in place of any other. Answers stay, to be taught again."""
         previous = _read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {}
         nouns = {noun: index for index, noun in enumerate(dict.fromkeys(trained.seems))}
         notes = {"paths": trained.images.paths, "nouns": list(nouns), "skipped": trained.skipped}
         per_image = {
             "embeddings": trained.embeddings,
+            "states": trained.states,
             "before": trained.before,
             "seems": torch.tensor([nouns[noun] for noun in trained.seems], dtype=torch.int32),
             "notes": torch.frombuffer(bytearray(json.dumps(notes).encode()), dtype=torch.uint8),
@@ -85,7 +86,7 @@ class Run:
         root = trained.images.root
         manifest = {
             "format": FORMAT,
-            "job": trained.job,
+            "job": job,  # a digest of the settings, the model and the state of every image
             "settings": trained.settings.as_dict(),
             "model": asdict(trained.clip),
             "environment": trained.environment,
@@ -143,6 +144,10 @@ class Run:
     @cached_property
     def embeddings(self) -> Tensor:
         return self._tensors("images_file", "embeddings")["embeddings"]
+
+    @property
+    def states(self) -> Tensor:
+        return self._tensors("images_file", "states")["states"]
 
     @property
     def before(self) -> Tensor:

@@ -1,6 +1,6 @@
 """The two recipes, each with either adapter: from frozen embeddings to a trained head."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from uota_fast.adapt.checkpoint import Checkpoint, History
 from uota_fast.adapt.loop import optimise
 from uota_fast.adapt.objective import CleanViews, Objective, Sampler
 from uota_fast.data.pixels import Pixels
-from uota_fast.errors import UotaError
 from uota_fast.model.embed import embed_images
 from uota_fast.model.head import CLIP_SCALE, HeadAdapter, ThresholdHead
 from uota_fast.model.tower import Tower
@@ -42,6 +41,7 @@ class Job:
     given: Tensor  # an anchor for each image; free unless an experiment knows better
     checkpoint: Checkpoint
     embedding_cache: Path
+    lost: dict[str, str] = field(default_factory=dict)  # images that became unreadable during training, and why
 
     def run(self) -> Adapted | None:
         if self.tower.device.type == "cuda":
@@ -55,7 +55,8 @@ class Job:
         settings, embeddings, history = self.settings, self.frozen, {}
         progress.notice("Finding anchors")
         found = ranks.from_first(lambda: discover(self.frozen, self.texts, seed=settings.seed))
-        kept = (self.given == ANCHOR_FREE) | ((self.given == ANCHOR_KNOWN) & (found.anchors >= 0))
+        has_class = (found.anchors >= 0) & (found.anchors < len(self.prompts))
+        kept = (self.given == ANCHOR_FREE) | ((self.given == ANCHOR_KNOWN) & has_class)
         found.anchors.copy_(torch.where(kept, found.anchors, self.given))
         if settings.adapter == "blocks":
             embeddings, history = self._train_blocks(
@@ -128,11 +129,11 @@ class Job:
             cache_file=self.embedding_cache,
             pixel_cache=self.pixels.cache,
         )
-        if lost := next(iter(adapted.skipped), None):
-            raise UotaError(
-                f"{lost} became unreadable during training; restore it, or pass --overwrite to start again."
-            )
-        return adapted.embeddings, history
+        self.lost = adapted.skipped
+        if not self.lost:
+            return adapted.embeddings, history
+        readable = torch.tensor([path not in self.lost for path in self.pixels.images.paths])
+        return self.frozen.index_put((readable,), adapted.embeddings), history
 
     @property
     def _schedule(self) -> dict[str, Any]:

@@ -3,13 +3,17 @@
 import click
 
 from uota_fast import __version__
+from uota_fast.cli.evaluate import evaluate, experiment, report
 from uota_fast.cli.info import info
 from uota_fast.cli.predict import predict
 from uota_fast.cli.sort import sort
 from uota_fast.cli.train import train
 
 
-@click.group(commands=[train, predict, sort, info], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[train, predict, evaluate, report, sort, experiment, info],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, prog_name="uota")
 def main() -> None:
     """Adapt CLIP to a folder of unlabelled images, and get a classifier that also says "unknown"."""

@@ -78,8 +78,9 @@ def _read_file(path: Path) -> list[Concept]:
     text = read_text(path)
     if text.lstrip().startswith(("[", "{")):
         raise UotaError(f"{path} looks like JSON; save the classes as plain text, a name a line.")
-    text = "\n".join(line for line in text.splitlines() if not re.match(r"\s*(#(\s|$)|sep=.$)", line))
-    delimiter = next((mark for mark in "\t;" if mark in text and "|" not in text), ",")
+    lines = ("" if re.match(r"\s*(#(\s|$)|sep=.$)", line) else line.rstrip(",;\t ") for line in text.splitlines())
+    text = "\n".join(lines)
+    delimiter = next((mark for mark in "|\t;" if mark in text), ",")
     rows = [cells for _, cells in split_rows(text, delimiter)]
     if len(rows) == 1 and "|" not in text:  # the whole list on one line
         return _concepts([[cell] for cell in rows[0]])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from uota_fast.data.decode import Unreadable, is_image
 from uota_fast.data.shards import SHARD_SUFFIX, members
-from uota_fast.data.tables import parse_table, read_text, split_rows
+from uota_fast.data.tables import parse_table, read_text, split_line
 from uota_fast.errors import UotaError
 
 IGNORE_MARKER = ".uota-ignore"  # a subfolder that holds this file is passed over
@@ -66,9 +66,8 @@ def _parse_line(line: str) -> tuple[str, dict[str, str]]:
         return match[1], {"index": match[2]}
     if not _IMAGE_NAME.search(line):  # a CSV with no header, or a quoted path
         for delimiter in ",;\t":
-            for _, cells in split_rows(line, delimiter):
-                if _IMAGE_NAME.search(cells[0]):
-                    return cells[0], {"label": cells[1]} if len(cells) > 1 else {}
+            if (cells := split_line(line, delimiter)) and _IMAGE_NAME.search(cells[0]):
+                return cells[0], {"label": cells[1]} if len(cells) > 1 else {}
     return line.strip(",;"), {}
 
 

@@ -1,5 +1,6 @@
 """A collection of images, wherever they are kept."""
 
+import hashlib
 import os
 import stat
 import unicodedata
@@ -9,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 from PIL import Image
 
 from uota_fast.data.decode import Unreadable, decode
@@ -58,6 +60,11 @@ class Images:
         except OSError:
             return name
         return b"%s\0%d %d %d" % (name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def states(self) -> np.ndarray:
+        """Each image's stamp, as one int64."""
+        digests = b"".join(hashlib.blake2b(self.stamp(path), digest_size=8).digest() for path in self.paths)
+        return np.frombuffer(digests, np.int64).copy()
 
     def match(self, text: str) -> str | None:
         """The path that `text` means, allowing for what Windows, macOS and spreadsheets do to paths."""

@@ -4,6 +4,8 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +15,8 @@ from uota_fast.errors import UotaError
 from uota_fast.storage import atomic
 
 DELIMITERS = ",;\t|"
-_HEADER_WITHIN_ROWS = 30  # titles and notes may stand above the header
+_END = "\0"  # follows the text, to show whether a quoted cell ran past its end
+_HEADER_WITHIN_LINES = 50  # titles and notes may stand above the header
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 _SURROGATE = re.compile(r"\\u(dc[89a-f][0-9a-f])")  # a byte of a file name that is not UTF-8
 
@@ -44,35 +47,45 @@ def read_text(path: Path) -> str:
     return text
 
 
+def split_line(line: str, delimiter: str) -> list[str]:
+    """The cleaned cells of one line, whatever its quotes."""
+    return _clean(next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), []))
+
+
 def split_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The line number and the cleaned cells of each row that is not blank."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(f"{text}\n{_END}", newline=""), delimiter=delimiter, skipinitialspace=True)
     line = 1
-    try:
+    with suppress(csv.Error):  # a cell too long to be anything but the rest of the file
         for row in reader:
-            cells = [unescape(cell.strip()) for cell in row]
-            if any(cells):
+            if row == [_END]:
+                return
+            if row and row[-1].endswith(_END):
+                break
+            if any(cells := _clean(row)):
                 yield line, cells
             line = reader.line_num + 1
-    except csv.Error as error:
-        raise UotaError(f"Line {line} cannot be read as CSV ({error}); look for a quote that is not closed.") from error
+    raise UotaError(f"Line {line} has a quote that is never closed; close or remove it.")
+
+
+def _clean(row: list[str]) -> list[str]:
+    return [unescape(cell.strip()) for cell in row]
 
 
 def parse_table(text: str, required: Sequence[str]) -> list[Row] | None:
     """The rows below the first header that has the required columns, or None where there is no such header."""
-    for delimiter in DELIMITERS:
-        rows = split_rows(text, delimiter)
-        for _, (line, cells) in zip(range(_HEADER_WITHIN_ROWS), rows, strict=False):
-            header = [cell.casefold() for cell in cells]
-            if not set(required) <= set(header):
-                continue
-            if twice := [name for name in required if header.count(name) > 1]:
-                raise UotaError(f"Line {line} has two columns called {twice[0]!r}; remove or rename one.")
-            return [
-                Row(line, dict(zip(header, cells + [""] * len(header), strict=False)))
-                for line, cells in rows
-                if [cell.casefold() for cell in cells] != header  # pasting two files together repeats it
-            ]
+    top = islice(io.StringIO(text, newline=""), _HEADER_WITHIN_LINES)
+    for (number, line), delimiter in product(enumerate(top, 1), DELIMITERS):
+        header = [cell.casefold() for cell in split_line(line, delimiter)]
+        if not set(required) <= set(header):
+            continue
+        if twice := [name for name in required if header.count(name) > 1]:
+            raise UotaError(f"Line {number} has two columns called {twice[0]!r}; remove or rename one.")
+        return [
+            Row(start, dict(zip(header, cells + [""] * len(header), strict=False)))
+            for start, cells in split_rows(text, delimiter)
+            if start > number and [cell.casefold() for cell in cells] != header  # pasting files together repeats it
+        ]
     return None
 
 

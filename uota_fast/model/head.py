@@ -10,7 +10,7 @@ CLIP_SCALE = 100.0
 
 
 class HeadAdapter(nn.Module):
-    """`z + MLP(√D·(z − mean)) / √D` on unit embeddings. It starts as the identity; set `mean` before training."""
+    """`z + MLP(√D·(z - mean)) / √D` on unit embeddings. It starts as the identity; set `mean` before training."""
 
     mean: Tensor
 
