@@ -60,4 +60,5 @@ def _descend(position: Tensor, affinity: Tensor) -> Tensor:
         gain = torch.where(gradient * velocity < 0, gain + 0.2, gain * 0.8).clamp_min_(0.01)
         velocity = momentum * velocity - count / 2 * gain * gradient
         position = position + velocity
+        position -= position.mean(0)
     return position

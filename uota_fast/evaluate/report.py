@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 from torch import Tensor
@@ -13,12 +13,14 @@ from torch import Tensor
 from uota_fast.data.sources import Images
 from uota_fast.evaluate import charts
 from uota_fast.evaluate.confusion import confusion, worst_mistakes
-from uota_fast.evaluate.evaluation import Evaluation
 from uota_fast.evaluate.galleries import MAX_GROUPS, class_galleries, unknown_galleries
 from uota_fast.evaluate.thumbnails import MISSING, thumbnails
 from uota_fast.model.verdict import UNKNOWN
 from uota_fast.run import Run
 from uota_fast.storage import atomic
+
+if TYPE_CHECKING:  # importing it loads the image tower, which the report does not need
+    from uota_fast.evaluate.evaluation import Evaluation
 
 PICTURE_SIZE = 128
 LISTED_CLASSES = 2000
@@ -31,7 +33,7 @@ class Picture(NamedTuple):
     uri: str
 
 
-def write_report(run: Run, evaluation: Evaluation | None = None) -> Path:
+def write_report(run: Run, evaluation: "Evaluation | None" = None) -> Path:
     """Write the run's report.html, with a section on the evaluation if one is given, and return its path."""
     path = run.folder / "report.html"
     earlier = _earlier_pictures(path)
@@ -82,7 +84,7 @@ def _about_run(run: Run, earlier: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _about_evaluation(evaluation: Evaluation, names: list[str], earlier: dict[str, str]) -> dict[str, Any]:
+def _about_evaluation(evaluation: "Evaluation", names: list[str], earlier: dict[str, str]) -> dict[str, Any]:
     mistakes = worst_mistakes(evaluation.given, evaluation.truth, evaluation.label, evaluation.confidence)
     return {
         "evaluation": evaluation,
