@@ -1,8 +1,11 @@
 import json
+import os
 import shutil
 
 import pytest
 import torch
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime before uota_fast can say so
 
 TINY_CONFIG = {
     "embed_dim": 32,

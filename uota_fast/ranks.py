@@ -47,6 +47,12 @@ def gather(value: Value) -> list[Value]:
     return values
 
 
+def mean(values: torch.Tensor) -> torch.Tensor:
+    if count() > 1:
+        distributed.all_reduce(values := values / count())
+    return values
+
+
 def from_first(make: Callable[[], Value]) -> Value:
     """Run `make` on the first rank alone, and give every rank its result or its UotaError."""
     if count() == 1:

@@ -1,6 +1,7 @@
 """Real processes, really killed, against one unbroken run."""
 
 import errno
+import fcntl
 import os
 import shutil
 import signal
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 from uota_fast.data.drawn import KNOWN
-from uota_fast.run import Run, Workspace
+from uota_fast.run import Run
 
 # Trains in a forked child for each "module:function:call:signal", which signals itself on that call.
 # One process imports torch for all of them.
@@ -79,8 +80,8 @@ def test_killed_at_every_stage_it_resumes_to_the_same_bits(uota, command, tmp_pa
 
 def test_a_disk_that_fills_at_any_write_leaves_a_whole_run(uota, command, tmp_path, monkeypatch):
     out = tmp_path / "run"
-    uota(*command, "--out", out)
-    retrain = [*command, "--out", out, "--seed", 1, "--steps", 1, "--overwrite"]
+    uota(*command, "--out", out, "--recipe", "paper")
+    retrain = [*command, "--out", out, "--seed", 1, "--steps", 1, "--recipe", "paper", "--overwrite"]
     sync, writes_left = os.fsync, 0
 
     def filling(descriptor):
@@ -102,13 +103,11 @@ def test_a_disk_that_fills_at_any_write_leaves_a_whole_run(uota, command, tmp_pa
     assert (result.exit_code, Run.open(out).settings.seed) == (0, 1)
 
 
-def test_a_folder_has_one_writer(command, tmp_path):
+def test_a_folder_has_one_writer(uota, command, tmp_path):
     (tmp_path / "run").mkdir()
-    with Workspace(tmp_path / "run").lock():
-        second = [sys.executable, "-m", "uota_fast", *command, "--out", tmp_path / "run"]
-        ended = subprocess.run(second, capture_output=True, text=True, timeout=600)
-    assert ended.returncode == 1
-    assert "Another uota command" in ended.stderr
+    with (tmp_path / "run/.lock").open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "Another uota command" in uota(*command, "--out", tmp_path / "run", code=1).stderr
 
 
 def test_two_gloo_ranks_train_as_one_process_does(uota, command, tmp_path):

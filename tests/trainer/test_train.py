@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -189,12 +190,14 @@ def test_paths_and_pil_images_get_the_same_labels(trained_run, shapes):
     assert classifier.predict([]) == []
 
 
-def test_help_and_the_ops_load_only_what_they_need():
+def test_help_and_the_ops_load_only_what_they_need_and_onnxruntime_reports_nothing():
     script = (
         "import sys, uota_fast, uota_fast.cli; assert 'torch' not in sys.modules;"
-        "uota_fast.open_set_loss; assert not {'open_clip', 'PIL', 'torchvision'} & set(sys.modules)"
+        "uota_fast.open_set_loss; assert not {'open_clip', 'PIL', 'torchvision'} & set(sys.modules);"
+        "uota_fast.load; import os; assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'"
     )
-    subprocess.run([sys.executable, "-c", script], check=True)
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    subprocess.run([sys.executable, "-c", script], check=True, env=environment)
 
 
 def test_info_says_why_a_backend_does_not_work(uota):

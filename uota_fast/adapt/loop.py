@@ -52,7 +52,8 @@ def optimise(
             unread.append(run_step(*(tensor.to(device, non_blocking=True) for tensor in batch_at(step - 1))))
             if device.type != "cpu" and step % _GPU_STEPS_PER_READ and step < steps:
                 continue
-            for series, values in zip(history.values(), _finite(torch.stack(unread)).T.tolist(), strict=True):
+            read = _finite(ranks.mean(torch.stack(unread)))
+            for series, values in zip(history.values(), read.T.tolist(), strict=True):
                 series.extend(values)
             if step == steps or (checkpoint and checkpoint.due()):
                 for parameter in parameters:
