@@ -59,6 +59,7 @@ class FoldedViT:
         first = self._blocks[0]
         self.depth = len(self._blocks)
         self.tokens, self.width = visual.positional_embedding.shape
+        self.hidden: int = first.mlp.c_fc.out_features
         self.heads: int = first.attn.num_heads
         self.eps: float = first.ln_1.eps
         self.quick_gelu = type(first.mlp.gelu).__name__ == "QuickGELU"

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from uota_fast.model.clip import Clip
 
 HEAD_WIDTH = 64
+MAX_WIDTH = 3136
 
 
 def obstacle(clip: Clip, device: torch.device, precision: str) -> str | None:
@@ -27,6 +28,10 @@ def obstacle(clip: Clip, device: torch.device, precision: str) -> str | None:
         return "needs an NVIDIA GPU of the Ampere generation or later"
     if find_spec("triton") is None:
         return "needs Triton, which is not installed"
-    if not can_fold(clip.model.visual) or (vit := FoldedViT(clip)).width != vit.heads * HEAD_WIDTH:
+    if not can_fold(clip.model.visual) or not _fits_the_tiles(FoldedViT(clip)):
         return f"runs only CLIP ViTs whose heads are {HEAD_WIDTH} wide, such as ViT-B-32, ViT-B-16 and ViT-L-14"
     return None
+
+
+def _fits_the_tiles(vit: FoldedViT) -> bool:
+    return vit.width == vit.heads * HEAD_WIDTH and vit.width <= MAX_WIDTH and vit.hidden % 16 == 0 and vit.depth > 1
