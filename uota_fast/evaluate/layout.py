@@ -4,6 +4,8 @@ At this size dense products finish well before scikit-learn has been imported, a
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -12,7 +14,18 @@ PERPLEXITY = 30
 EXAGGERATED_STEPS, PLAIN_STEPS = 60, 190
 
 
-@torch.no_grad()
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Thousands of small steps lose more than they gain by threads, and far more on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def lay_out(embeddings: Tensor) -> Tensor:
     """Positions [N, 2] within the unit square for embeddings [N, D]. Time and memory are quadratic in N."""
     points = embeddings.float() - embeddings.float().mean(0)
