@@ -46,6 +46,14 @@ def test_aliases_and_descriptions(tmp_path, content):
     assert read_classes(tmp_path / "classes.txt") == [Concept("cat", ("kitten", "a small, furry pet")), Concept("dog")]
 
 
+def test_commas_in_a_file_with_no_header(tmp_path):
+    (tmp_path / "classes.txt").write_text("Washington, D.C.\nParis\n")
+    assert read_classes(tmp_path / "classes.txt") == [Concept("Washington, D.C."), Concept("Paris")]
+    (tmp_path / "classes.txt").write_text("fish\ncat,dog\n")
+    with pytest.raises(UotaError, match=r"Line 2 .* several names"):
+        read_classes(tmp_path / "classes.txt")
+
+
 def test_a_typed_list():
     assert read_classes("cat|kitten, dog ,") == [Concept("cat", ("kitten",)), Concept("dog")]
     assert len(read_classes(",".join(f"class {number}" for number in range(2000)))) == 2000

@@ -16,6 +16,7 @@ MAX_NAME_LENGTH = 1000
 _NAME_HEADERS = {"class", "classes", "class name", "class names", "classname", "name", "names", "label", "labels"}
 _NAME_HEADERS |= {"category", "categories"}
 _ALIAS_HEADERS = {"alias", "aliases", "description", "synonym", "synonyms", "other names"}
+_NOT_A_NAME = re.compile(r"\s*(#(\s|$)|sep=.$|```)")
 _FILE_SUFFIXES = {".txt", ".csv", ".tsv", ".names", ".xlsx", ".json"}
 
 
@@ -78,19 +79,33 @@ def _read_file(path: Path) -> list[Concept]:
     text = read_text(path)
     if text.lstrip().startswith(("[", "{")):
         raise UotaError(f"{path} looks like JSON; save the classes as plain text, a name a line.")
-    lines = ("" if re.match(r"\s*(#(\s|$)|sep=.$)", line) else line.rstrip(",;\t ") for line in text.splitlines())
-    text = "\n".join(lines)
-    delimiter = next((mark for mark in "|\t;" if mark in text), ",")
-    rows = [cells for _, cells in split_rows(text, delimiter)]
-    if len(rows) == 1 and "|" not in text:  # the whole list on one line
+    lines = ["" if _NOT_A_NAME.match(line) else line.rstrip(",;\t ") for line in text.splitlines()]
+    delimiter = max("|\t;,", key=lambda mark: sum(mark in line for line in lines))
+    numbered = list(split_rows("\n".join(lines), delimiter))
+    rows = [cells for _, cells in numbered]
+    if len(rows) == 1 and delimiter != "|":  # the whole list on one line
         return _concepts([[cell] for cell in rows[0]])
+    if (below_header := _below_header(rows)) is not None:
+        return _concepts(below_header)
+    if all(cells[0].isdigit() and any(cells[1:]) for cells in rows):
+        return _concepts([cells[1:] for cells in rows])
+    if delimiter != ",":
+        return _concepts(rows)
+    for line, cells in numbered:
+        if sum(map(bool, cells)) > 1 and ", " not in lines[line - 1]:
+            raise UotaError(
+                f"Line {line} of {path} has several names; give each class its own line, with | before its aliases."
+            )
+    return _concepts([[", ".join(filter(None, cells))] for cells in rows])  # "Washington, D.C." is one name
+
+
+def _below_header(rows: list[list[str]]) -> list[list[str]] | None:
+    """The name and alias cells of a table that has a header."""
     for position, cells in enumerate(rows[:-1]):
         header = [fold(cell) for cell in cells]
         names = [column for column, title in enumerate(header) if title in _NAME_HEADERS]
         # Further down, a lone "label" or "name" is a class like any other.
         if names and (position == 0 or _ALIAS_HEADERS.intersection(header)):
             columns = names[-1:] + [column for column, title in enumerate(header) if title in _ALIAS_HEADERS]
-            return _concepts([[row[column] for column in columns if column < len(row)] for row in rows[position + 1 :]])
-    if rows and all(cells[0].isdigit() and any(cells[1:]) for cells in rows):  # numbered rows
-        rows = [cells[1:] for cells in rows]
-    return _concepts(rows)
+            return [[row[column] for column in columns if column < len(row)] for row in rows[position + 1 :]]
+    return None
