@@ -4,6 +4,7 @@ import click
 
 from uota_fast import __version__
 from uota_fast.cli.evaluate import evaluate, experiment, report
+from uota_fast.cli.export import export
 from uota_fast.cli.info import info
 from uota_fast.cli.predict import predict
 from uota_fast.cli.sort import sort
@@ -11,7 +12,7 @@ from uota_fast.cli.train import train
 
 
 @click.group(
-    commands=[train, predict, evaluate, report, sort, experiment, info],
+    commands=[train, predict, evaluate, report, sort, export, experiment, info],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="uota")

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 GRAPH_VERSION = 1  # raise it whenever the graph's numbers change: it names cached graphs and embeddings
 MIN_COSINE = 0.99
-MAX_WEIGHTS = 2_000_000_000  # one ONNX file holds 2 GiB
+MAX_GRAPH_BYTES = 2_000_000_000  # one ONNX file holds 2 GiB
 TOKENS_PER_CALL = 200  # enough to amortise reading the weights, few enough to stay in a core's cache
 
 
@@ -65,7 +65,7 @@ def frozen_embedder(clip: Clip, exact: Callable[[Tensor], Tensor]) -> Int8Embedd
         except Exception:  # onnxruntime's errors share no base; a damaged file is simply made again
             pass
     visual, refusal = clip.model.visual, path.with_suffix(".inexact")
-    if refusal.exists() or not can_fold(visual) or sum(w.numel() for w in visual.parameters()) > MAX_WEIGHTS:
+    if refusal.exists() or not can_fold(visual) or sum(w.numel() for w in visual.parameters()) > MAX_GRAPH_BYTES:
         return None
 
     graph = int8_graph(clip, None).SerializeToString()
