@@ -59,4 +59,6 @@ def _check(content: bytes, classifier: Classifier) -> None:
         and torch.equal(label, expected.label)
         and torch.allclose(confidence, expected.confidence, atol=1e-2)
     ):
-        raise UotaError("onnxruntime disagrees with predict on this model, so nothing was written; upgrade onnxruntime.")
+        raise UotaError(
+            "onnxruntime disagrees with predict on this model, so nothing was written; upgrade onnxruntime."
+        )

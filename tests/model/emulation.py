@@ -35,6 +35,7 @@ def patch_language_once(function, patch=interpreter._patch_lang, patched=set()):
     if function.__module__ not in patched:
         patched.add(function.__module__)
         patch(function)
+        tl.tensor.__index__ = lambda self: self.handle.data.item()  # Triton 3.6's own fails with NumPy 2.4
     return SimpleNamespace(restore=lambda: None)
 
 

@@ -29,6 +29,7 @@ class PlainEngine(nn.Module):
     ) -> None:
         super().__init__()
         self.dtype = dtype
+        self.checkpointing = False
         self.register_buffer("mean", torch.tensor(clip.mean, device=device).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(clip.std, device=device).view(3, 1, 1))
         self.visual = _frozen_copy(clip.model.visual, device, dtype)
@@ -37,9 +38,10 @@ class PlainEngine(nn.Module):
         self.eval()
 
     def forward(self, pixels: Tensor, checkpointing: bool = False) -> Tensor:
-        for block in self.visual.modules():
-            if isinstance(block, AdaptedBlock):
-                block.checkpointing = checkpointing
+        if checkpointing != self.checkpointing:
+            for module in self.modules():
+                if isinstance(module, AdaptedBlock | PlainEngine):
+                    module.checkpointing = checkpointing
         pixels = (pixels - self.mean) / self.std
         if self.dtype == torch.float32:
             return self._pooled(pixels)

@@ -1,6 +1,6 @@
 """Tile sizes of the fused kernels. All fit the 99 KiB of shared memory that every GPU since Ampere offers.
 
-They are fixed, so that nothing is tuned while a user waits; bench/model/test_kernels.py times the alternatives.
+They are fixed, so that nothing is tuned while a user waits; bench/model/kernels.py times the alternatives.
 """
 
 from typing import NamedTuple
