@@ -64,3 +64,7 @@ def test_distances_between_two_points_and_within_one_cloud():
     cloud = torch.randn(900, 4, generator=torch.Generator().manual_seed(0))
     assert mmd(cloud[:200], cloud[200:]) < 0.1
     assert proxy_a_distance(cloud[:200], cloud[200:]) < 0.3  # unequal sides must not look like separation
+
+
+def test_sure_and_doubtful_probabilities_are_far_apart():
+    assert proxy_a_distance(torch.eye(5).repeat(10, 1), torch.full((50, 5), 0.2)) == 2

@@ -63,7 +63,7 @@ def histograms(values: dict[str, np.ndarray], is_known: np.ndarray) -> list[Hist
 def curves(history: dict[str, list[float]]) -> list[Curves]:
     """One chart for the losses, one for the thresholds, and one for anything else that training logged."""
     families: dict[str, dict[str, np.ndarray]] = {}
-    for name, values in history.items():
+    for name, values in sorted(history.items(), key=lambda item: not item[0].startswith(("loss", "threshold"))):
         if len(points := _condense(values)):
             families.setdefault(name.split("_")[0], {})[name] = points
     charts = []

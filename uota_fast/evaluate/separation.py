@@ -21,15 +21,18 @@ def mmd(first: Tensor, second: Tensor) -> float:
 
 
 def proxy_a_distance(first: Tensor, second: Tensor) -> float | None:
-    """2(1 - 2e), e being a linear SVM's cross-validated error on equally many rows of each set; None for too few."""
+    """2(1 - 2e), e being an SVM's cross-validated error on equally many rows of each set; None for too few.
+
+    The kernel is Gaussian: sure probability vectors surround the doubtful ones, so no plane could part them.
+    """
     from sklearn.model_selection import cross_val_score
-    from sklearn.svm import LinearSVC
+    from sklearn.svm import SVC
 
     count = min(len(first), len(second), SAMPLE)
     if count < 2:
         return None
     rows = torch.cat([_sample(first, count), _sample(second, count)]).double().numpy()
-    accuracy = cross_val_score(LinearSVC(random_state=0), rows, np.repeat([0, 1], count), cv=min(5, count)).mean()
+    accuracy = cross_val_score(SVC(), rows, np.repeat([0, 1], count), cv=min(5, count)).mean()
     return max(0.0, 2 * (2 * float(accuracy) - 1))
 
 
