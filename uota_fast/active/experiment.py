@@ -41,8 +41,6 @@ VARIANTS = {
     "no-spreading": Variant("cntge", spreading=False),
     "no-spreading-random": Variant("random", spreading=False),
 }
-# The supplement's mean class accuracy over the six transfers, with a fine-tuned ResNet-50 and a budget it does not give.
-PUBLISHED = {"cntge": 81.18, "random": 79.15, "margin": 78.55, "coreset": 80.79, "badge": 80.51}
 
 
 @dataclass(frozen=True)
@@ -115,6 +113,7 @@ def measure(auan: Auan, oracle: Labelled, asked: Tensor) -> dict[str, float]:
     rates = [100 * float(hits.sum()) / max(1, len(hits)) for hits in ((label == truth)[~new], called_new[new])]
     return {
         "answers": int(asked.sum()),
+        "labelled": 100 * float(asked.float().mean()),
         "accuracy": mean_class_accuracy(truth, label),
         "accuracy_unasked": mean_class_accuracy(truth[~asked], label[~asked]),
         "accuracy_knn": mean_class_accuracy(truth, by_neighbours.where(~asked, truth)),

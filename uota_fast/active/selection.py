@@ -101,21 +101,24 @@ def _coreset(pool: Pool, budget: int, generator: torch.Generator) -> Tensor:
 
 
 def _badge(pool: Pool, budget: int, generator: torch.Generator) -> Tensor:
-    return _seed_gradients(pool, (~pool.asked).nonzero()[:, 0], budget, generator)
+    return _seed_gradients(pool, pool.probabilities.argmax(1), (~pool.asked).nonzero()[:, 0], budget, generator)
 
 
 def _cntge(pool: Pool, budget: int, generator: torch.Generator) -> Tensor:
-    """BADGE among the images outside the transferable clusters, then inside them if those run out."""
+    """Gradient seeding among the images outside the transferable clusters, then inside them if those run out."""
     shared, _ = transferable_clusters(pool, budget, generator.initial_seed())
     rest = (~pool.asked).index_fill(0, shared, False).nonzero()[:, 0]
+    # L_div leaves a rejected image's likeliest class to chance, so all such images share a label of their own.
+    label = pool.probabilities.argmax(1).masked_fill(pool.unknown, pool.probabilities.shape[1])
     if len(rest) >= budget:
-        return _seed_gradients(pool, rest, budget, generator)
-    return torch.cat([rest, _seed_gradients(pool, shared, budget - len(rest), generator)])
+        return _seed_gradients(pool, label, rest, budget, generator)
+    return torch.cat([rest, _seed_gradients(pool, label, shared, budget - len(rest), generator)])
 
 
-def _seed_gradients(pool: Pool, rows: Tensor, budget: int, generator: torch.Generator) -> Tensor:
+def _seed_gradients(pool: Pool, label: Tensor, rows: Tensor, budget: int, generator: torch.Generator) -> Tensor:
     """Greedy k-means++ seeding on the last layer's gradients, with the images asked about earlier as first seeds."""
-    error = pool.probabilities - F.one_hot(pool.probabilities.argmax(1), pool.probabilities.shape[1])
+    error = F.pad(pool.probabilities, (0, 1))
+    error[torch.arange(len(label)), label] -= 1
     length = error.square().sum(1) * pool.hidden.square().sum(1)
     own_error, own_hidden = error[rows], pool.hidden[rows]
 
@@ -123,7 +126,7 @@ def _seed_gradients(pool: Pool, rows: Tensor, budget: int, generator: torch.Gene
         products = (error[seeds] @ own_error.T) * (pool.hidden[seeds] @ own_hidden.T)
         return (length[seeds, None] + length[rows] - 2 * products).clamp_min(1e-20)
 
-    distance = (length[rows] + length[rows].max()).clamp_min(1e-20)
+    distance = length[rows].clamp_min(1e-20)  # zero is a seed too: an image without a gradient teaches nothing
     for seeds in pool.asked.nonzero()[:, 0].split(1024) if pool.asked.any() else ():
         distance = torch.minimum(distance, distances(seeds).amin(0))
     chosen = []

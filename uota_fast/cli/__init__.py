@@ -3,6 +3,7 @@
 import click
 
 from uota_fast import __version__
+from uota_fast.cli.active import auan, query, teach
 from uota_fast.cli.evaluate import evaluate, experiment, report
 from uota_fast.cli.export import export
 from uota_fast.cli.info import info
@@ -12,7 +13,7 @@ from uota_fast.cli.train import train
 
 
 @click.group(
-    commands=[train, predict, evaluate, report, sort, export, experiment, info],
+    commands=[train, predict, query, teach, auan, evaluate, report, sort, export, experiment, info],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="uota")
