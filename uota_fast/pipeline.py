@@ -124,13 +124,13 @@ def _adapt(
 ) -> Trained | None:
     clip, device, images = tower.clip, tower.device, pixels.images
     environment = _environment(tower)
-    texts = ranks.from_first(lambda: describe(clip, settings.classes, settings.reject, device))
     prompts = paper_prompts(clip, settings.classes, device)
     frozen_tower = tower if tower.adapters is None else _tower(clip, settings, device, adapters=False)
     paths, frozen, skipped = embed_images(images, frozen_tower, pixel_cache=pixels.cache)
     del frozen_tower
     if not paths:
         raise none_readable(skipped)
+    texts = ranks.from_first(lambda: describe(clip, settings.classes, settings.reject, device))
     readable = replace(pixels, images=images.subset(paths))
     anchors = torch.tensor([given.get(path, ANCHOR_FREE) for path in paths])
     checkpoint = Checkpoint(workspace.checkpoint, checkpoint_seconds)

@@ -1,6 +1,7 @@
 """From any ordinary image file to upright RGB pixels."""
 
 import io
+import re
 import threading
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 pillow_heif.register_heif_opener()
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM", "JPEG2000")
+IMAGE_NAME = re.compile(r"\.(jpe?g|jfif|png|webp|tiff?|bmp|gif|avif|hei[cf]|p[pgb]m|jp2)$", re.IGNORECASE)
 MAX_PIXELS = 2**28  # a 200-megapixel phone photo fits
 _LARGE_PIXELS = 2**26
 _large_image = threading.Lock()  # one at a time, so that memory does not grow with the number of cores

@@ -4,16 +4,16 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
-from uota_fast.data.decode import Unreadable, is_image
+from uota_fast.data.decode import IMAGE_NAME, Unreadable, is_image
 from uota_fast.data.shards import SHARD_SUFFIX, members
-from uota_fast.data.tables import parse_table, read_text, split_line
+from uota_fast.data.tables import lines_of, parse_table, read_text, split_line
 from uota_fast.errors import UotaError
 
 IGNORE_MARKER = ".uota-ignore"  # a subfolder that holds this file is passed over
 PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path", "image", "image_path")
-_IMAGE_NAME = re.compile(r"\.(jpe?g|jfif|png|webp|tiff?|bmp|gif|avif|hei[cf]|p[pgb]m|jp2)$", re.IGNORECASE)
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "system volume information"}
 _NUMBERED_LINE = re.compile(r"(.*\.\w+)\s+(-?\d+)")
 
@@ -30,27 +30,33 @@ def find(source: Path) -> tuple[Path, Iterator[str]]:
     if _is_shard(source.name) or _looks_like_image(source):
         return source.parent, _expand(source.parent, source.name)
     root, entries = read_list(source)
-    return root, (found for path in entries for found in _expand(root, path))
+    return root, (found for path, _ in entries for found in _expand(root, path))
 
 
-def read_list(source: Path) -> tuple[Path, dict[str, dict[str, str]]]:
+def read_list(source: Path) -> tuple[Path, Iterator[tuple[str, dict[str, str]]]]:
     """The root and the paths of a list or CSV, each with its row's cells. A line `path 7` has the cell `index`."""
     text = read_text(source)
-    for column in PATH_COLUMNS:
-        if (table := parse_table(text, [column])) is not None:
-            rows = [(row.cells[column], row.cells) for row in table]
-            break
-    else:
-        rows = [_parse_line(line.strip()) for line in text.splitlines() if not line.startswith("# ")]
-    entries = {path.replace("\\", "/").removeprefix("./"): cells for path, cells in rows if path}
-    sample = list(entries)[:: max(1, len(entries) // 100)]
+    first = [path for path, _ in islice(_entries(text), 1000)]
     for root in (source.parent, Path.cwd(), source.parent.parent):
-        if not sample or any(os.path.exists(locate(root, path)[0]) for path in sample):  # noqa: PTH110 (long lines)
-            return root, entries
+        if not first or any(os.path.exists(locate(root, path)[0]) for path in first):  # noqa: PTH110 (long lines)
+            return root, _entries(text)
     raise UotaError(
-        f"The paths in {source}, such as {sample[0][:80]!r}, lead to no file; "
+        f"The paths in {source}, such as {first[0][:80]!r}, lead to no file; "
         "make them absolute or relative to that list's folder."
     )
+
+
+def _entries(text: str) -> Iterator[tuple[str, dict[str, str]]]:
+    rows = (_parse_line(line.strip()) for line in lines_of(text) if not line.startswith("# "))
+    for column in PATH_COLUMNS:
+        if (table := parse_table(text, [column])) is not None:
+            rows = ((row.cells[column], row.cells) for row in table)
+            break
+    seen = {""}
+    for written, cells in rows:
+        if (path := written.replace("\\", "/").removeprefix("./")) not in seen:
+            seen.add(path)
+            yield path, cells
 
 
 def locate(root: Path, path: str) -> tuple[Path, str | None]:
@@ -64,9 +70,9 @@ def locate(root: Path, path: str) -> tuple[Path, str | None]:
 def _parse_line(line: str) -> tuple[str, dict[str, str]]:
     if match := _NUMBERED_LINE.fullmatch(line):
         return match[1], {"index": match[2]}
-    if not _IMAGE_NAME.search(line):  # a CSV with no header, or a quoted path
+    if not IMAGE_NAME.search(line):  # a CSV with no header, or a quoted path
         for delimiter in ",;\t":
-            if (cells := split_line(line, delimiter)) and _IMAGE_NAME.search(cells[0]):
+            if (cells := split_line(line, delimiter)) and IMAGE_NAME.search(cells[0]):
                 return cells[0], {"label": cells[1]} if len(cells) > 1 else {}
     return line.strip(",;"), {}
 
@@ -81,7 +87,7 @@ def _is_clutter(name: str) -> bool:
 
 def _looks_like_image(file: Path) -> bool:
     """By name, so that a damaged image is reported, or else by content, so that a misnamed one is found."""
-    if _IMAGE_NAME.search(file.name):
+    if IMAGE_NAME.search(file.name):
         return True
     if not (file.is_file() and os.access(file, os.R_OK)):
         return False
@@ -99,7 +105,7 @@ def _expand(root: Path, path: str) -> Iterator[str]:
         yield path  # reading it then gives the reason
         return
     for name in names:
-        if _IMAGE_NAME.search(name) and not any(map(_is_clutter, name.split("/"))):
+        if not any(map(_is_clutter, name.split("/"))):
             yield f"{path}/{name}"
 
 
@@ -128,7 +134,7 @@ def _walk(root: Path) -> Iterator[str]:
                     linked.append(f"{prefix}{name}/")
                 else:
                     yield from visit(f"{prefix}{name}/")
-            elif _IMAGE_NAME.search(name) or _is_shard(name) or _looks_like_image(Path(entry)):
+            elif IMAGE_NAME.search(name) or _is_shard(name) or _looks_like_image(Path(entry)):
                 yield from _expand(root, prefix + name)
 
     while linked:

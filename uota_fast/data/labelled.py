@@ -18,8 +18,8 @@ def open_labelled(source: Path | str) -> tuple[Images, dict[str, str]]:
         images = open_images(source)
         labels = _by_folder(images.paths)
     else:
-        root, entries = read_list(source.absolute())
-        if not entries:
+        root, rows = read_list(source.absolute())
+        if not (entries := dict(rows)):
             raise no_images(source)
         images = Images(root, list(entries), source.absolute())
         if any(column in cells for cells in entries.values() for column in _LABEL_COLUMNS):

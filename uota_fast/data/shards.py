@@ -6,14 +6,14 @@ import threading
 from functools import lru_cache
 from pathlib import Path
 
-from uota_fast.data.decode import Unreadable
+from uota_fast.data.decode import IMAGE_NAME, Unreadable
 
 SHARD_SUFFIX = ".tar"
 _indexing = threading.Lock()  # otherwise every decoding thread indexes a new shard at once
 
 
 def members(shard: Path) -> dict[str, tuple[int, int]]:
-    """The offset and size of each file in the shard. A shard that is cut short gives the files before the cut."""
+    """The offset and size of each image in the shard. A shard that is cut short gives those before the cut."""
     status = shard.stat()
     with _indexing:
         return _index(shard, status.st_size, status.st_mtime_ns)
@@ -25,7 +25,7 @@ def _index(shard: Path, size: int, modified: int) -> dict[str, tuple[int, int]]:
     try:
         with tarfile.open(shard, "r:") as archive:
             for member in archive:
-                if member.isfile():
+                if member.isfile() and IMAGE_NAME.search(member.name):
                     found[member.name.removeprefix("./").lstrip("/")] = (member.offset_data, member.size)
     except tarfile.TarError as error:
         if not found:

@@ -1,11 +1,10 @@
 """CSV files as spreadsheets save and open them."""
 
 import csv
-import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice, product
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +46,11 @@ def read_text(path: Path) -> str:
     return text
 
 
+def lines_of(text: str) -> Iterator[str]:
+    """Lazily, with their endings: a list may have a million."""
+    return (match[0] for match in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))
+
+
 def split_line(line: str, delimiter: str) -> list[str]:
     """The cleaned cells of one line, whatever its quotes."""
     return _clean(next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), []))
@@ -54,7 +58,7 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 def split_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The line number and the cleaned cells of each row that is not blank."""
-    reader = csv.reader(io.StringIO(f"{text}\n{_END}", newline=""), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(chain(lines_of(text), [_END]), delimiter=delimiter, skipinitialspace=True)
     line = 1
     with suppress(csv.Error):  # a cell too long to be anything but the rest of the file
         for row in reader:
@@ -72,20 +76,20 @@ def _clean(row: list[str]) -> list[str]:
     return [unescape(cell.strip()) for cell in row]
 
 
-def parse_table(text: str, required: Sequence[str]) -> list[Row] | None:
+def parse_table(text: str, required: Sequence[str]) -> Iterator[Row] | None:
     """The rows below the first header that has the required columns, or None where there is no such header."""
-    top = islice(io.StringIO(text, newline=""), _HEADER_WITHIN_LINES)
+    top = islice(lines_of(text), _HEADER_WITHIN_LINES)
     for (number, line), delimiter in product(enumerate(top, 1), DELIMITERS):
         header = [cell.casefold() for cell in split_line(line, delimiter)]
         if not set(required) <= set(header):
             continue
         if twice := [name for name in required if header.count(name) > 1]:
             raise UotaError(f"Line {number} has two columns called {twice[0]!r}; remove or rename one.")
-        return [
+        return (
             Row(start, dict(zip(header, cells + [""] * len(header), strict=False)))
             for start, cells in split_rows(text, delimiter)
             if start > number and [cell.casefold() for cell in cells] != header  # pasting files together repeats it
-        ]
+        )
     return None
 
 
@@ -93,7 +97,7 @@ def read_table(path: Path, required: Sequence[str] = ("path",)) -> list[Row]:
     rows = parse_table(read_text(path), required)
     if rows is None:
         raise UotaError(f"{path} has no header row with the columns {', '.join(required)}; add one above the data.")
-    return rows
+    return list(rows)
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

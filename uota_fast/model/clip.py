@@ -59,7 +59,12 @@ class Clip:
 
     @cached_property
     def _tokenizer(self) -> Callable[[list[str]], Tensor]:
-        return _open_clip().get_tokenizer(self.name)
+        try:
+            return _open_clip().get_tokenizer(self.name)
+        except ImportError as error:
+            raise UotaError(f"{self.name}'s tokenizer needs `pip install transformers sentencepiece`.") from error
+        except OSError as error:
+            raise UotaError(f"{self.name}'s tokenizer could not be downloaded; check the network.") from error
 
 
 def _open_clip() -> Any:
