@@ -58,11 +58,15 @@ def scalar(name: str, value: Scalar, beside: Tensor) -> Scalar:
     return float(value)
 
 
-def thresholds(name: str, value: Tensor, text: Tensor) -> Tensor:
+def share(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must lie from 0 to 1, not be {value}.")
+
+
+def thresholds(name: str, value: Tensor, text: Tensor) -> None:
     _tensor(name, value, _FLOATS, text)
     if value.shape != (text.shape[0],):
         raise ValueError(f"{name} must have shape [{text.shape[0]}], one for each class, not {list(value.shape)}.")
-    return value
 
 
 def anchors(value: Tensor | None, view1: Tensor, classes: int) -> Tensor | None:

@@ -1,18 +1,21 @@
 """The whole UOTA objective as a module."""
 
 from collections.abc import Callable, Iterable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
 from uota_fast.ops import checks
+from uota_fast.ops.backends import check_name, choose, is_fused, is_whole
 from uota_fast.ops.distributed import gather, world_size
-from uota_fast.ops.functional import classify, nt_xent, open_set_loss
+from uota_fast.ops.functional import classify, nt_xent, open_set_loss, run
 from uota_fast.ops.reference import Scalar, class_weights
+from uota_fast.ops.task import OPEN_SET, Rule, Task, Update, dense
 
 TERMS = ("in", "out", "contrast")
+_BUFFERS = ("count_in", "count_out", "threshold_in", "threshold_out")
 
 
 class UOTALoss(nn.Module):
@@ -54,9 +57,9 @@ class UOTALoss(nn.Module):
         for name, value in (("gamma", gamma), ("omega", omega), ("beta", beta or 0)):
             if not value >= 0:
                 raise ValueError(f"{name} must be zero or more, not {value}.")
-        for name, value in (("delta_in", delta_in), ("delta_out", delta_out)):
-            if not 0 <= value <= 1:
-                raise ValueError(f"{name} must lie from 0 to 1, not be {value}.")
+        checks.share("delta_in", delta_in)
+        checks.share("delta_out", delta_out)
+        check_name(backend)
         self.num_classes, self.dataset_size = num_classes, dataset_size
         self.delta_in, self.delta_out, self.gamma, self.beta = delta_in, delta_out, gamma, beta
         self.omega, self.temperature, self.terms = omega, temperature, terms
@@ -70,7 +73,8 @@ class UOTALoss(nn.Module):
     @torch.no_grad()
     def start(self, embeddings: Tensor, text: Tensor, scale: Scalar) -> None:
         """Start the running counts from one pass over the data set, a sample of it, or this rank's share of it."""
-        self._check_text(text, embeddings, "embeddings")
+        checks.embeddings("embeddings", embeddings)
+        self._check_text(text, embeddings)
         label, confidence = classify(embeddings, text, scale, backend=self.backend)
         chosen = torch.stack([confidence >= self.delta_in, 1 - confidence >= self.delta_out, label >= 0])
         counts = label.new_zeros(3, self.num_classes).index_add_(1, label, chosen.long())
@@ -88,11 +92,29 @@ class UOTALoss(nn.Module):
         anchors: Tensor | None = None,  # [B]
         temperature: Scalar | None = None,
     ) -> Tensor:
-        self._check_text(text, view1, "view1")
-        temperature = self.temperature if temperature is None else temperature
-        ranks = self._ranks()
-        keep = max(0.0, 1 - 2 * view1.shape[0] * ranks / self.dataset_size)
-        return self._composed(view1, view2, text, scale, anchors, temperature, ranks, keep)
+        checks.views(view1, view2)
+        self._check_text(text, view1)
+        temperature = checks.scalar("temperature", self.temperature if temperature is None else temperature, view1)
+        ranks, rows, contrast = self._ranks(), 2 * view1.shape[0], "contrast" in self.terms
+        keep = max(0.0, 1 - rows * ranks / self.dataset_size)
+        if (
+            ranks > 1
+            or torch.compiler.is_compiling()
+            or not is_fused(self.backend, view1, text)
+            or not is_whole(engine := choose(self.backend, view1, rows, self.num_classes, contrast))
+        ):
+            return self._composed(view1, view2, text, scale, anchors, temperature, ranks, keep)
+
+        # nn.Module's attribute hooks would take longer than the kernels' launches.
+        buffers: dict[str, Any] = self._buffers
+        scale, anchors = checks.scalar("scale", scale, view1), checks.anchors(anchors, view1, self.num_classes)
+        parts = self.__dict__["parts"] = view1.new_empty(len(TERMS), dtype=torch.float32)
+        running = (buffers["count_in"], buffers["count_out"]) if self.training else (None, None)
+        update = Update(*running, keep, self.gamma if self.beta is None else -1.0, parts)
+        thresholds = buffers["threshold_in"], buffers["threshold_out"]
+        rule = Rule(*thresholds, self.delta_in, self.delta_out, anchors, None, update)
+        task = Task(OPEN_SET, contrast, True, 0, self._weights(), rule)
+        return run(engine, task, dense(view1), dense(view2), dense(text), scale, temperature if contrast else 1.0)[0]
 
     def _composed(
         self,
@@ -149,13 +171,18 @@ class UOTALoss(nn.Module):
     def _ranks(self) -> int:
         return 1 if self.distributed is False else dist.get_world_size() if self.distributed else world_size()
 
-    def _check_text(self, text: Tensor, beside: Tensor, name: str) -> None:
-        checks.embeddings(name, beside)
+    def _check_text(self, text: Tensor, beside: Tensor) -> None:
         checks.embeddings("text", text, beside)
+        shape, device = (self.num_classes,), text.device
         if text.shape[0] != self.num_classes:
             raise ValueError(f"text must have {self.num_classes} rows, one for each class, not {text.shape[0]}.")
-        if self.count_in.device != text.device:
-            raise ValueError(f"{name} is on {text.device} and this UOTALoss on {self.count_in.device}: call .to().")
+        # The kernels write to the buffers, which a caller may have replaced.
+        for name in _BUFFERS:
+            buffer: Any = self._buffers[name]
+            if buffer.device != device:
+                raise ValueError(f"text is on {device}, but this UOTALoss is on {buffer.device}: move it with .to().")
+            if buffer.dtype != torch.float32 or buffer.shape != shape or not buffer.is_contiguous():
+                raise ValueError(f"{name} must stay a contiguous fp32 tensor of shape {list(shape)}.")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a model to its device, but never into half precision, where counts stop growing."""

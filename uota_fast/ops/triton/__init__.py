@@ -1,0 +1,1 @@
+"""Tensor-core kernels for the strips of large problems."""
