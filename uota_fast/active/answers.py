@@ -16,8 +16,8 @@ def read_entries(file: Path) -> list[Entry]:
     if label_studio.is_json(file):
         return label_studio.parse(read_text(file), file)
     return [
-        Entry(f"Row {line}", cells["path"], label_studio.flat_answer(cells), "suggestion" in cells)
-        for line, cells in read_table(file, ("path", "label"))
+        Entry(f"Row {row.line}", row.cells["path"], label_studio.flat_answer(row.cells), "suggestion" in row.cells)
+        for row in read_table(file, ("path", "label"))
     ]
 
 
@@ -30,6 +30,8 @@ def read_answers(run: Run, file: Path) -> dict[str, str]:
             continue
         if (path := _find(run, entry)) is None:
             raise UotaError(f"{entry.where} of {file}: {_not_found(run, entry.path)}, and teach again.")
+        if "\n" in entry.label:
+            raise UotaError(f"{entry.where} of {file}: the label spans several lines; look for a quote left open.")
         if len(label) > MAX_NAME_LENGTH:
             raise UotaError(f"{entry.where} of {file}: the label is past {MAX_NAME_LENGTH} characters; shorten it.")
         if label:
@@ -49,9 +51,8 @@ def check_replaceable(run: Run, file: Path) -> None:
     except UotaError:
         entries = []
     spelling = _spellings(run)
-    for entry in entries:
-        label, taught = _label(entry), run.answers.get(_find(run, entry) or "", "")
-        if label and fold(spelling.get(fold(label), label)) != fold(taught):
+    for path, label in {_find(run, entry): label for entry in entries if (label := _label(entry))}.items():
+        if fold(spelling.get(fold(label), label)) != fold(run.answers.get(path or "", "")):
             raise UotaError(f"{file} holds answers that are not taught yet; run `uota teach`, or choose another --out.")
     if not entries or not all(entry.from_query for entry in entries):
         raise not_ours(file)

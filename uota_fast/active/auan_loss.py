@@ -48,7 +48,7 @@ class AuanLoss(nn.Module):
     def __init__(self, network: TransferNetwork, prototypes: Prototypes, target: Tensor, curricula: bool) -> None:
         super().__init__()
         self.network, self.prototypes, self.curricula = network, prototypes, curricula
-        self.classes = network.classifier.out_features
+        self.classes = network.classes
         self.present = torch.zeros(len(prototypes.labels), dtype=torch.bool)  # the prototypes added so far
         self.class_weight = torch.full((self.classes,), 1 / self.classes)
         self.memory = prototypes.project(target).detach()  # every target image as last seen, for L_nc's neighbours
@@ -74,7 +74,7 @@ class AuanLoss(nn.Module):
             return {"classify": classify, "adversarial": (F.softplus(-source_logit) + F.softplus(target_logit)).mean()}
 
         with torch.no_grad():
-            probabilities = target.exp()
+            probabilities = target.exp()[:, : self.classes]
             transferable = transfer_score(probabilities, target_logit) >= curriculum(progress)
             aligned = torch.where(batch.target_labels == UNLABELLED, transferable, ~private)
             self.class_weight.lerp_((aligned[:, None] * probabilities).mean(0), 1 - CLASS_WEIGHT_MEMORY)

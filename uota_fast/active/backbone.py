@@ -7,6 +7,7 @@ from typing import cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision.transforms.functional import center_crop
 
 from uota_fast import progress
 from uota_fast.data.decode import Resize
@@ -40,21 +41,27 @@ class ResNetTower:
         self.device, self.model = device, model.eval().to(device, memory_format=torch.channels_last)
         config = timm.data.resolve_model_data_config(model)
         self.mean, self.std = (torch.tensor(config[name], device=device) for name in ("mean", "std"))
-        self.clip = SimpleNamespace(resize=Resize(config["input_size"][-1]), dim=model.num_features)
+        self.size = config["input_size"][-1]
+        self.clip = SimpleNamespace(resize=Resize(int(self.size / config["crop_pct"])), dim=model.num_features)
 
     @torch.inference_mode()
     def embed(self, pixels: Tensor) -> Tensor:
-        normalised = (pixels.to(self.device) / 255 - self.mean) / self.std
-        return F.normalize(self.model(normalised.permute(0, 3, 1, 2)), dim=1).cpu()
+        normalised = ((pixels.to(self.device) / 255 - self.mean) / self.std).permute(0, 3, 1, 2)
+        return F.normalize(self.model(center_crop(normalised, [self.size] * 2)), dim=1).cpu()
+
+
+def frozen_tower(model: str, device: str = "auto", precision: str = "auto") -> Tower:
+    chosen = choose_device(device)
+    if model == RESNET:
+        return cast(Tower, ResNetTower(chosen))
+    return Tower(load_clip(model), device=chosen, precision=precision)
 
 
 def embed_domains(
     domains: Mapping[str, tuple[Images, dict[str, str]]], model: str, device: str
 ) -> dict[str, tuple[list[str], Tensor]]:
     """The class names and features of each domain's readable images."""
-    chosen = choose_device(device)
-    tower = cast(Tower, ResNetTower(chosen)) if model == RESNET else Tower(load_clip(model), device=chosen)
-    found = {}
+    tower, found = frozen_tower(model, device), {}
     for name, (images, labels) in domains.items():
         paths, embeddings, skipped = embed_images(images, tower, label=f"Embedding {name}")
         if not paths:

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 BOTTLENECK = 256
 HIDDEN = 1024
+LEAST_OUTPUTS = 20
 GAIN = 12.0  # the length given to unit features, at which the paper's learning rate needs only a few hundred steps
 
 
@@ -13,7 +14,9 @@ class TransferNetwork(nn.Module):
     def __init__(self, dim: int, classes: int) -> None:
         super().__init__()
         self.bottleneck = nn.Linear(dim, BOTTLENECK)
-        self.classifier = nn.Linear(BOTTLENECK, classes)
+        self.classes = classes
+        # With two classes max p never falls below 0.5, and nothing could be rejected. Spare outputs make room.
+        self.classifier = nn.Linear(BOTTLENECK, max(classes, LEAST_OUTPUTS))
         self.discriminator = nn.Sequential(
             *(nn.Linear(BOTTLENECK, HIDDEN), nn.ReLU(), nn.Dropout()),
             *(nn.Linear(HIDDEN, HIDDEN), nn.ReLU(), nn.Dropout()),
@@ -26,7 +29,7 @@ class TransferNetwork(nn.Module):
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Probabilities of the source classes [N, K] and the transfer score [N]."""
         hidden = self.hidden(features)
-        probabilities = self.classifier(hidden).softmax(1)
+        probabilities = self.classifier(hidden).softmax(1)[:, : self.classes]
         return probabilities, transfer_score(probabilities, self.discriminator(hidden)[:, 0])
 
 
