@@ -21,13 +21,11 @@ def embedded(data: Path, folder: str, model: str) -> tuple[list[str], list[str],
     store = Path(os.environ.get("UOTA_BENCH_EMBEDDINGS") or cache_dir() / "bench")
     file = store / model / f"{Path(folder).name}.safetensors"
     if not file.exists():
+        from uota_fast.active.backbone import frozen_tower
         from uota_fast.data.sources import open_images
-        from uota_fast.model.clip import load_clip
-        from uota_fast.model.device import choose_device
         from uota_fast.model.embed import embed_images
-        from uota_fast.model.tower import Tower
 
-        tower = Tower(load_clip(model), device=choose_device(), precision="fp32")
+        tower = frozen_tower(model, precision="fp32")
         paths, embeddings, _ = embed_images(open_images(Path(data) / folder), tower)
         with atomic(file) as temporary:
             save_file({"embeddings": embeddings.float()}, temporary, {"paths": json.dumps(paths)})

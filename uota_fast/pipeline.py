@@ -79,8 +79,9 @@ def train(
 
 
 def _check_backend(backend: str, device: torch.device) -> None:
+    probe = torch.ones(1, 8, device=device)
     try:
-        classify(*torch.ones(2, 1, 8, device=device), 1.0, backend=backend)
+        classify(probe, probe, 1.0, backend=backend)
     except (RuntimeError, ValueError) as error:
         raise UotaError(f"{str(error).rstrip('.')}; use --backend auto.") from error
 

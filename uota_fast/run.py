@@ -84,7 +84,7 @@ class Run:
             **{f"history.{name}": torch.tensor(values) for name, values in trained.history.items()},
         }
         root = trained.images.root
-        manifest = {
+        manifest: dict[str, Any] = {
             "format": FORMAT,
             "job": job,  # a digest of the settings, the model and the state of every image
             "settings": trained.settings.as_dict(),

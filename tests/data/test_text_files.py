@@ -113,8 +113,9 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
     ]
 
 
-def test_an_unclosed_quote_does_not_swallow_the_rows_below(tmp_path):
-    (tmp_path / "t.csv").write_text('path,label\na.jpg,"mug\nb.jpg,pen\n')
+@pytest.mark.parametrize("row", ['a.jpg,"mug', "a.jpg,tea, pot"])
+def test_a_missing_quote_is_not_guessed_at(tmp_path, row):
+    (tmp_path / "t.csv").write_text(f"path,label\n{row}\nb.jpg,pen\n")
     with pytest.raises(UotaError, match="Line 2"):
         read_table(tmp_path / "t.csv", ("path", "label"))
 

@@ -52,7 +52,7 @@ class Job:
         return self._paper() if self.settings.recipe == "paper" else self._anchored()
 
     def _anchored(self) -> Adapted | None:
-        settings, embeddings, history = self.settings, self.frozen, {}
+        settings, embeddings, history = self.settings, self.frozen, History()
         progress.notice("Finding anchors")
         found = ranks.from_first(lambda: discover(self.frozen, self.texts, seed=settings.seed))
         has_class = (found.anchors >= 0) & (found.anchors < len(self.prompts))
@@ -77,7 +77,7 @@ class Job:
         return Adapted(head, embeddings, history or head_history)
 
     def _paper(self) -> Adapted | None:
-        head = ThresholdHead(*self.prompts.shape, adapter=self.settings.adapter == "head")
+        head = ThresholdHead(len(self.prompts), self.prompts.shape[1], adapter=self.settings.adapter == "head")
         head.text.copy_(self.prompts)
         if isinstance(head.adapter, HeadAdapter):
             if not ranks.leave():

@@ -133,7 +133,7 @@ def _load_config(context: click.Context, option: click.Parameter, path: Path | N
         spelling.lstrip("-"): parameter.name for parameter in context.command.params for spelling in parameter.opts
     }
     context.default_map = {}
-    for key, value in (shared | config.get(context.command.name, {})).items():
+    for key, value in (shared | config.get(str(context.command.name), {})).items():
         if (name := names.get(key) or names.get(key.replace("_", "-"))) is None:
             raise click.BadParameter(f"{path} sets {key!r}, which `uota {context.command.name}` does not take.")
         if value is not None:

@@ -86,11 +86,17 @@ def parse_table(text: str, required: Sequence[str]) -> Iterator[Row] | None:
         if twice := [name for name in required if header.count(name) > 1]:
             raise UotaError(f"Line {number} has two columns called {twice[0]!r}; remove or rename one.")
         return (
-            Row(start, dict(zip(header, cells + [""] * len(header), strict=False)))
+            _row(start, header, cells)
             for start, cells in split_rows(text, delimiter)
             if start > number and [cell.casefold() for cell in cells] != header  # pasting files together repeats it
         )
     return None
+
+
+def _row(line: int, header: list[str], cells: list[str]) -> Row:
+    if any(cells[len(header) :]):
+        raise UotaError(f"Line {line} has more cells than the header; put quotes around a value that holds a comma.")
+    return Row(line, dict(zip(header, cells + [""] * len(header), strict=False)))
 
 
 def read_table(path: Path, required: Sequence[str] = ("path",)) -> list[Row]:

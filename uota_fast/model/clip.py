@@ -38,7 +38,8 @@ class Clip:
     @classmethod
     def from_dict(cls, facts: dict[str, Any]) -> "Clip":
         """The inverse of `dataclasses.asdict`."""
-        typed = {"resize": Resize(**facts["resize"]), "mean": tuple(facts["mean"]), "std": tuple(facts["std"])}
+        typed: dict[str, Any] = {name: tuple(facts[name]) for name in ("mean", "std")}
+        typed["resize"] = Resize(**facts["resize"])
         return cls(**facts | typed)
 
     @property
