@@ -62,10 +62,10 @@ class Experiment:
         return len(self.classes) == self.protocol.classes
 
     def trials(self, models: Sequence[str] = ()) -> list[Trial]:
-        models = dict.fromkeys(models or (BACKBONES if self.kind == "backbones" else BACKBONES[-1:]))
+        models = models or (BACKBONES if self.kind == "backbones" else BACKBONES[-1:])
         splits = self.protocol.sweep(self.classes) if self.kind == "openness" else [self.protocol.split(self.classes)]
         trials = []
-        for model in models:
+        for model in dict.fromkeys(models):
             for split in splits:
                 trials.append(Trial(ZERO_SHOT, model, split, oracle=self.kind == "oracle"))
                 if self.kind == "ablation":
@@ -133,7 +133,8 @@ class Experiment:
         scores = asdict(evaluation.scores)
         if self.kind not in ("oracle", "distances"):
             return {trial.method: scores}
-        probabilities = torch.cat([run.head.probabilities(chunk.float()) for chunk in run.embeddings.split(8192)])
+        head: Any = run.head
+        probabilities = torch.cat([head.probabilities(chunk.float()) for chunk in run.embeddings.split(8192)])
         is_known = evaluation.truth != UNKNOWN
         if self.kind == "distances":
             sides = probabilities[is_known], probabilities[~is_known]

@@ -34,7 +34,7 @@ def _match(
     matched: dict[str, int], spellings: list[tuple[str, int]], forms: Callable[[str], set[str]], drop: str = ""
 ) -> None:
     """Fill in the labels that are still unmatched. The pattern `drop` is taken out of them first."""
-    owners = defaultdict(dict[int, str])
+    owners: dict[str, dict[int, str]] = defaultdict(dict)
     for text, index in spellings:
         for form in forms(text):
             owners[form][index] = text

@@ -13,10 +13,12 @@ def results_table(rows: Sequence[Mapping[str, Any]], measure: str, digits: int =
         lines.setdefault(tuple(str(row[key]) for key in (*varying, "method")), []).append(row)
     domains = list(dict.fromkeys(row["domain"] for row in rows))
 
+    def mean(pooled: list[Mapping[str, Any]], key: str) -> str | None:
+        return None if any(row.get(key) is None for row in pooled) else f"{fmean(r[key] for r in pooled):.{digits}f}"
+
     def cell(pooled: list[Mapping[str, Any]]) -> str:
-        ours, theirs = ([row.get(key) for row in pooled] for key in (measure, f"paper_{measure}"))
-        text = "-" if None in ours else f"{fmean(map(float, ours)):.{digits}f}"
-        return text if None in theirs else f"{text} ({fmean(map(float, theirs)):.{digits}f})"
+        ours, theirs = mean(pooled, measure) or "-", mean(pooled, f"paper_{measure}")
+        return f"{ours} ({theirs})" if theirs else ours
 
     table = [[*varying, measure.upper(), *domains, "mean"]]
     table += [[*key, *(cell([row]) for row in line), cell(line)] for key, line in lines.items()]
