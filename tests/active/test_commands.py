@@ -71,6 +71,7 @@ def test_a_csv_as_a_spreadsheet_saves_it(uota, trained_run, tmp_path, paths, no_
         ("path,label\n{0},heart\n,heart\n", "Row 3 of"),
         ("path,label\n{0},heart\n{1}," + "x" * 2000, "Row 3 of"),
         ('path,label\n{0},"heart\n{1},heart"\n', "Row 2 of"),
+        ("path,label\n{0},tea, pot\n", "Line 2 has"),
         ("path,label,suggestion\n{0},,heart\n", "holds no answers"),
         ("path,answer\n{0},heart\n", "no header row"),
     ],

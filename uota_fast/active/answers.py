@@ -1,13 +1,16 @@
 """Reading answers from a CSV or from Label Studio, all or nothing."""
 
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from uota_fast.active import label_studio
 from uota_fast.active.questions import Entry
 from uota_fast.data.classes import MAX_NAME_LENGTH, UNKNOWN_LABEL, fold
 from uota_fast.data.tables import read_table, read_text
 from uota_fast.errors import UotaError
-from uota_fast.run import Run
+
+if TYPE_CHECKING:
+    from uota_fast.run import Run
 
 
 def read_entries(file: Path) -> list[Entry]:
@@ -21,7 +24,7 @@ def read_entries(file: Path) -> list[Entry]:
     ]
 
 
-def read_answers(run: Run, file: Path) -> dict[str, str]:
+def read_answers(run: "Run", file: Path) -> dict[str, str]:
     """The label of each answered image, spelt as the run spells it. Of two rows for an image, the later wins."""
     spelling, answers = _spellings(run), {}
     for entry in read_entries(file):
@@ -42,7 +45,7 @@ def read_answers(run: Run, file: Path) -> dict[str, str]:
     return answers
 
 
-def check_replaceable(run: Run, file: Path) -> None:
+def check_replaceable(run: "Run", file: Path) -> None:
     """Only earlier questions may be overwritten, and only once every answer in them has been taught."""
     if not file.exists() or (file.is_file() and not file.stat().st_size):
         return
@@ -68,19 +71,19 @@ def _label(entry: Entry) -> str:
     return label if fold(label).strip("? \N{EN DASH}\N{EM DASH}") else ""
 
 
-def _spellings(run: Run) -> dict[str, str]:
+def _spellings(run: "Run") -> dict[str, str]:
     aliases = {fold(alias): concept.name for concept in run.settings.classes for alias in concept.aliases}
     return aliases | {fold(name): name for name in (*run.answers.values(), *run.labels, UNKNOWN_LABEL)}
 
 
-def _find(run: Run, entry: Entry) -> str | None:
+def _find(run: "Run", entry: Entry) -> str | None:
     """The run's path, which may be given from a folder above the images, as Label Studio's local files are."""
     parts = PurePosixPath(entry.path).parts
     below_root = ("/".join(parts[n:]) for n in range(1, len(parts)) if run.root.parts[-n:] == parts[:n])
     return run.images.match(entry.path) or next(filter(None, map(run.images.match, below_root)), None)
 
 
-def _not_found(run: Run, path: str) -> str:
+def _not_found(run: "Run", path: str) -> str:
     if not path:
         return "the label has no path; add the path or remove the row"
     if path in run.skipped:

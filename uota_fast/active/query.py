@@ -1,6 +1,7 @@
 """Asking: picking a run's next questions, and writing them for a spreadsheet, a browser or Label Studio."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -30,7 +31,7 @@ def companion(out: Path) -> Path:
 
 
 def query(
-    run: Run, budget: int, out: Path, *, strategy: str | None = None, source: Path | None = None, device: str = "auto"
+    run: Run, budget: int, out: Path, *, strategy: str | None = None, source: Path | None = None, **tower: Any
 ) -> list[Question]:
     """Write the questions to `out` and its companion. Predictions stay as they are. The caller holds the run's lock."""
     _check_outputs(run, out)
@@ -40,7 +41,7 @@ def query(
     if budget > MAX_BUDGET:
         raise UotaError(f"A round has at most {MAX_BUDGET:,} questions; lower --budget, and ask again afterwards.")
 
-    embedded = remembered_source(run) if source is None else embed_source(run, source, device)
+    embedded = remembered_source(run) if source is None else embed_source(run, source, **tower)
     auan, labels, verdict = run.taught, run.labels, run.verdict
     if embedded is not None and (source is not None or auan is None or auan.network is None):
         auan, new_names = fit(run, embedded)

@@ -18,13 +18,13 @@ MOST_IMAGES = 20_000
 MOST_CLASSES = 2000
 
 
-def embed_source(run: Run, folder: Path, device: str = "auto") -> Source:
+def embed_source(run: Run, folder: Path, device: str = "auto", model: str | None = None) -> Source:
     """From class folders or a CSV of path,label. Images labelled unknown are left out."""
     images, labels = open_labelled(folder)
     labels = {path: name for path, name in labels.items() if fold(name) != UNKNOWN_LABEL}
     paths, (_, classes) = list(labels), _classes(list(labels.values()), folder)
     kept = balanced_sample(classes, MOST_IMAGES, torch.Generator().manual_seed(run.settings.seed))
-    embedded = load(run.folder, device=device).embed(images.subset(paths[row] for row in kept.tolist()))
+    embedded = load(run.folder, device=device, model=model).embed(images.subset(paths[row] for row in kept.tolist()))
     if not embedded.paths:
         raise none_readable(embedded.skipped)
     if embedded.skipped:

@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -21,6 +22,7 @@ _source_option = click.option(
     type=click.Path(path_type=Path),
     help="Labelled images from elsewhere, a subfolder a class: use AUAN. Later rounds remember them.",
 )
+_model_option = click.option("--model", help="For --source: where the run's CLIP weights are, if they have moved.")
 
 
 @command(short_help="Pick the images whose labels would teach the most.")
@@ -35,15 +37,16 @@ _source_option = click.option(
 )
 @click.option("--strategy", type=click.Choice(STRATEGIES), help="[default: coverage; with source images, cntge]")
 @_source_option
+@_model_option
 @device_option
-def query(run: Path, budget: int, out: Path, strategy: str | None, source: Path | None, device: str) -> Result:
+def query(run: Path, budget: int, out: Path, strategy: str | None, source: Path | None, **tower: Any) -> Result:
     """Pick images of RUN to label, and suggest a name for each. No image is asked about twice."""
     from uota_fast.active import query as asking
     from uota_fast.run import Run
 
     opened = Run.open(run)
     with opened.lock():
-        questions = asking.query(opened, budget, out, strategy=strategy, source=source, device=device)
+        questions = asking.query(opened, budget, out, strategy=strategy, source=source, **tower)
     beside, then = asking.companion(out), f"uota teach {shlex.quote(str(run))}"
     lines = [f"{len(questions):,} images to label{', all that are left' if len(questions) < budget else ''}: {out}"]
     if beside.suffix == ".xml":
@@ -61,8 +64,9 @@ def query(run: Path, budget: int, out: Path, strategy: str | None, source: Path 
 @click.argument("answers", nargs=-1, type=click.Path(path_type=Path))
 @_source_option
 @click.option("--no-source", is_flag=True, help="Forget the source images of earlier rounds.")
+@_model_option
 @device_option
-def teach(run: Path, answers: tuple[Path, ...], source: Path | None, no_source: bool, device: str) -> Result:
+def teach(run: Path, answers: tuple[Path, ...], source: Path | None, no_source: bool, **tower: Any) -> Result:
     """Teach RUN the ANSWERS: CSV files with the columns path and label, or Label Studio's JSON exports.
 
     A label is one of the classes, a new name or "unknown". Rows without one are left out. The latest answer for an
@@ -77,16 +81,21 @@ def teach(run: Path, answers: tuple[Path, ...], source: Path | None, no_source: 
     from uota_fast.active.answers import read_answers
     from uota_fast.active.source import embed_source, remembered_source
     from uota_fast.cli.summary import count_lines
+    from uota_fast.model.taught import Source
+    from uota_fast.model.verdict import UNKNOWN
     from uota_fast.run import PREDICTIONS, Run
 
     opened = Run.open(run)
     with opened.lock():
         given = {path: label for file in answers for path, label in read_answers(opened, file).items()}
-        embedded = None if no_source else embed_source(opened, source, device) if source else remembered_source(opened)
+        if source is not None:
+            embedded: Source | None = embed_source(opened, source, **tower)
+        else:
+            embedded = None if no_source else remembered_source(opened)
         known_before = set(opened.labels)
         teaching.teach(opened, given, embedded)
     found = Counter(opened.verdict.label.tolist())
-    counts = {opened.name(label): found[label] for label in (*range(len(opened.labels)), -1)}
+    counts = {opened.name(label): found[label] for label in (*range(len(opened.labels)), UNKNOWN)}
     new = [name for name in opened.labels if name not in known_before]
     lines = [f"{len(given):,} answers taught, {len(opened.answers):,} in all{', by AUAN' if embedded else ''}"]
     if new:
@@ -101,7 +110,13 @@ def teach(run: Path, answers: tuple[Path, ...], source: Path | None, no_source: 
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="experiments", show_default=True)
 @click.option("--model", default="ViT-B-32", show_default=True, help="The frozen backbone: resnet50, or a CLIP model.")
 @click.option("--variant", "variants", type=click.Choice(VARIANTS), multiple=True, help="Repeat it.  [default: all]")
-@click.option("--labelled", type=click.FloatRange(0, 0.9, min_open=True), default=0.1, show_default=True)
+@click.option(
+    "--labelled",
+    type=click.FloatRange(0, 0.9, min_open=True),
+    default=0.1,
+    show_default=True,
+    help="The share of the target that is asked about.",
+)
 @click.option("--rounds", type=click.IntRange(1, 200), default=5, show_default=True)
 @click.option("--steps", type=click.IntRange(10), default=250, show_default=True)
 @click.option("--seeds", type=click.IntRange(1), default=3, show_default=True, help="How many.")
