@@ -157,9 +157,9 @@ def test_a_frozen_tower_embeds_any_layout_of_pixels(make_clip, fp8):
 
 
 @pytest.mark.parametrize("fp8", [FP8])
-@pytest.mark.parametrize("loss_scale", [0.0, 2.0**-30, 2.0**16])
-def test_fp8_gradients_follow_the_scale_of_the_loss(setting, fp8, loss_scale):
+def test_fp8_gradients_follow_the_scale_of_the_loss(setting, fp8):
     clip, adapters, pixels, _ = setting(image_size=16)
     loss, weight = fused(clip, adapters, fp8)(pixels).sum(), adapters[0].up.weight
     (expected,) = torch.autograd.grad(loss, weight, retain_graph=True)
-    assert torch.equal(torch.autograd.grad(loss * loss_scale, weight)[0], expected * loss_scale)
+    for scale in (0.0, 2.0**-30, 2.0**16):
+        assert torch.equal(torch.autograd.grad(loss * scale, weight, retain_graph=True)[0], expected * scale)

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from uota_fast.errors import UotaError
 from uota_fast.model.adapters import make_adapters
+from uota_fast.model.fused.support import obstacle
 from uota_fast.model.int8.runtime import GRAPH_VERSION, Int8Embedder, frozen_embedder, int8_graph
 from uota_fast.model.plain import PlainEngine
 
@@ -22,6 +23,8 @@ ENGINES = ("auto", "plain", "fused")
 PRECISIONS = ("auto", "fp32", "bf16", "fp8", "int8")
 # Set this once the fused engine has passed its tests and benchmarks on a GPU (docs/speed.md has the command).
 FUSED_BY_DEFAULT = False
+# And this once that command has also measured fp8 within 0.5 HOS of bf16.
+FP8_BY_DEFAULT = False
 
 
 class Tower(nn.Module):
@@ -59,6 +62,8 @@ class Tower(nn.Module):
             return self._asked_precision
         if self.device.type == "cpu":
             return "fp32" if self._frozen_int8 is None else "int8"
+        if FP8_BY_DEFAULT and self.engine == "fused" and obstacle(self.clip, self.device, "fp8") is None:
+            return "fp8"
         return "bf16" if _has_bf16(self.device) else "fp32"
 
     @property
@@ -119,8 +124,6 @@ def _choose_engine(clip: Clip, device: torch.device, engine: str, precision: str
     required = engine == "fused" or precision == "fp8"
     if not required and not (engine == "auto" and FUSED_BY_DEFAULT and _has_bf16(device)):
         return "plain"
-    from uota_fast.model.fused.support import obstacle
-
     reason = obstacle(clip, device, precision)
     if reason and required:
         raise UotaError(f"The fused engine {reason}; leave out --engine and --precision.")
