@@ -79,6 +79,8 @@ def train(
 
 
 def _check_backend(backend: str, device: torch.device) -> None:
+    if backend == "auto":
+        return
     probe = torch.ones(1, 8, device=device)
     try:
         classify(probe, probe, 1.0, backend=backend)

@@ -14,8 +14,9 @@ def show(shown: bool) -> None:
 
 def bar(label: str, total: int | None, unit: str, done: int = 0) -> tqdm:
     seconds_between_updates = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every update
+    hidden = not _shown or done == total
     return tqdm(
-        desc=label, total=total, initial=done, unit=f" {unit}", disable=not _shown, mininterval=seconds_between_updates
+        desc=label, total=total, initial=done, unit=f" {unit}", disable=hidden, mininterval=seconds_between_updates
     )
 
 

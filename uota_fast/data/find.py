@@ -33,11 +33,11 @@ def find(source: Path) -> tuple[Path, Iterator[str]]:
     return root, (found for path, _ in entries for found in _expand(root, path))
 
 
-def read_list(source: Path) -> tuple[Path, Iterator[tuple[str, dict[str, str]]]]:
+def read_list(source: Path, also_in: Path | None = None) -> tuple[Path, Iterator[tuple[str, dict[str, str]]]]:
     """The root and the paths of a list or CSV, each with its row's cells. A line `path 7` has the cell `index`."""
     text = read_text(source)
     first = [path for path, _ in islice(_entries(text), 1000)]
-    for root in (source.parent, Path.cwd(), source.parent.parent):
+    for root in filter(None, (source.parent, also_in, Path.cwd(), source.parent.parent)):
         if not first or any(os.path.exists(locate(root, path)[0]) for path in first):  # noqa: PTH110 (long lines)
             return root, _entries(text)
     raise UotaError(

@@ -11,14 +11,17 @@ from uota_fast.errors import UotaError
 _LABEL_COLUMNS = ("label", "class", "category")
 
 
-def open_labelled(source: Path | str) -> tuple[Images, dict[str, str]]:
-    """From a folder with a subfolder a class, a CSV of `path,label`, or a list of `class/file.jpg 7` lines."""
+def open_labelled(source: Path | str, also_in: Path | None = None) -> tuple[Images, dict[str, str]]:
+    """From a folder with a subfolder a class, a CSV of `path,label`, or a list of `class/file.jpg 7` lines.
+
+    `also_in` is another folder that a list's paths may be relative to.
+    """
     source = Path(source)
     if not source.is_file():
         images = open_images(source)
         labels = _by_folder(images.paths)
     else:
-        root, rows = read_list(source.absolute())
+        root, rows = read_list(source.absolute(), also_in)
         if not (entries := dict(rows)):
             raise no_images(source)
         images = Images(root, list(entries), source.absolute())
