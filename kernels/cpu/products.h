@@ -63,7 +63,7 @@ inline void compute_logits(const float* rows, int row_count, const float* column
   }
 }
 
-// sums[i] = the sum over j of weights[j][i] * units[j], for kMixVectors vectors of features.
+// result[i] += the sum over j of weights[j][i] * units[j], for kMixVectors vectors of features.
 __attribute__((noinline)) void mix_tile(const float* weights, const float* units, int count, int64_t stride,
                                         Floats (&result)[kMixRows][kMixVectors]) {
   Floats sums[kMixRows][kMixVectors] = {};
@@ -80,7 +80,7 @@ __attribute__((noinline)) void mix_tile(const float* weights, const float* units
 #pragma GCC unroll 8
   for (int i = 0; i < kMixRows; ++i) {
 #pragma GCC unroll 8
-    for (int v = 0; v < kMixVectors; ++v) result[i][v] = sums[i][v];
+    for (int v = 0; v < kMixVectors; ++v) result[i][v] += sums[i][v];
   }
 }
 

@@ -12,6 +12,9 @@ namespace {
 constexpr int64_t kWorkPerThread = 200000;
 constexpr int64_t kWorkPerPass = 16;  // what an element of a memory-bound pass costs, in multiply-adds
 
+// Longer sums go in blocks, or their small terms would be rounded away.
+constexpr int kLongestSum = 512;
+
 UOTA_SHARED int threads_for(int64_t work, int threads) {
   return work / kWorkPerThread < threads ? static_cast<int>(work / kWorkPerThread) + (work < kWorkPerThread) : threads;
 }
@@ -59,15 +62,21 @@ inline int argmax(const float* logits, int count) {
 
 inline Split split_at(const float* logits, int count, int label) {
   auto others = [&](int j) { return lanes_from(j) == label ? splat(kAbsent) : load(logits + j); };
-  Floats best = splat(kAbsent), total{}, moment{};
+  Floats best = splat(kAbsent);
   for (int j = 0; j < count; j += kLanes) best = larger(others(j), best);
   const float top = largest(best);
-  for (int j = 0; j < count; j += kLanes) {
-    const Floats below = others(j) - top, weight = exp(below);
-    total += weight;
-    moment += weight * below;
+  double total = 0, moment = 0;
+  for (int first = 0; first < count; first += kLongestSum) {
+    Floats totals{}, moments{};
+    for (int j = first; j < least(first + kLongestSum, count); j += kLanes) {
+      const Floats below = others(j) - top, weight = exp(below);
+      totals += weight;
+      moments += weight * below;
+    }
+    total += sum(totals);
+    moment += sum(moments);
   }
-  return {label, logits[label], top + logf(sum(total)), top + sum(moment) / sum(total)};
+  return {label, logits[label], top + logf(static_cast<float>(total)), top + static_cast<float>(moment / total)};
 }
 
 inline Split split_at_peak(const float* logits, int count) { return split_at(logits, count, argmax(logits, count)); }

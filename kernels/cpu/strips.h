@@ -98,20 +98,21 @@ void rest_strip(const Strip& strip, float scale, const Pairing& pairing, int thr
   }
 }
 
-// Turns dot products into the loss's derivatives by the logits. For a strip kept from rest_strip, the scale is 1.
+// Turns dot products into the loss's derivatives by the logits. By now the rests include the labels.
+// For a strip kept from rest_strip, the scale is 1.
 void weigh_strip(const Strip& strip, float scale, const Pairing& pairing, int threads) {
-  const float* column_rest = pairing.column_rest + strip.first_column;
+  const float* column_total = pairing.column_rest + strip.first_column;
   const float* column_pull = pairing.column_pull + strip.first_column;
 #pragma omp parallel for schedule(static) num_threads(strip_threads(strip, threads))
   for (int i = 0; i < strip.rows; ++i) {
     float* logits = scale == 1.f ? row_of(strip, i) : scaled_row(strip, i, scale);
-    const float rest = pairing.row_rest[strip.start + i], pull = pairing.row_pull[strip.start + i];
+    const float total = pairing.row_rest[strip.start + i], pull = pairing.row_pull[strip.start + i];
     const int label = label_in(strip, pairing, i), columns = strip.columns;
     const bool both_ways = pairing.both_ways;
     for (int j = 0; j < columns; j += kLanes) {
       const Floats logit = load(logits + j);
-      Floats weight = pull * exp(logit - rest);
-      if (both_ways) weight += load(column_pull + j) * exp(logit - load(column_rest + j));
+      Floats weight = exp(logit - total);
+      if (both_ways) weight += exp(logit - load(column_total + j));
       store(logits + j, flushed(weight));
     }
     logits[label] = -pull - (both_ways ? column_pull[label] : 0.f);

@@ -179,8 +179,11 @@ void mix(const Rows& target, const Units& own, const float* sources, int count, 
       // A row shorter than the tile is followed by other memory of the workspace; a longer one overlaps itself.
       const int from = at > 0 ? least(at, padded(features) - kMixVectors * kLanes) : 0;
       for (int group = 0; group < height; group += kMixRows) {
-        Floats sums[kMixRows][kMixVectors];
-        mix_tile(weights.values + group * int64_t{count}, sources + from, count, stride, sums);
+        Floats sums[kMixRows][kMixVectors] = {};
+        for (int64_t first = 0; first < count; first += kLongestSum) {
+          mix_tile(weights.values + group * int64_t{count} + first * kMixRows, sources + first * stride + from,
+                   least(kLongestSum, count - first), stride, sums);
+        }
         for (int i = 0; i < least(kMixRows, target.count - top - group); ++i) {
           const int row = top + group + i;
           for (int v = 0; v < kMixVectors; ++v) {

@@ -131,7 +131,8 @@ __device__ __forceinline__ void write_tile(const Problem& p, const Rows& input, 
     float mixed = 0.f, along = 0.f;
 #pragma unroll
     for (int each = 0; each < kWarps; ++each) mixed += sums.mixed[each][i][d], along += sums.along[each][i];
-    if (p.normalise) mixed = (mixed - value[step] * row_inverse[step] * along) * row_inverse[step];
+    // Multiplying by zero still lets an infinite input show in its gradient, which loss scalers rely on.
+    mixed = (mixed - value[step] * row_inverse[step] * (p.normalise ? along : 0.f)) * row_inverse[step];
     write_one(row_address(target, top + i), target.dtype, first_feature + d, mixed);
   }
 }

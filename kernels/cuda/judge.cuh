@@ -27,7 +27,8 @@ __device__ __forceinline__ int argmax(const Line& line) {
 }
 
 __device__ __forceinline__ Split split_at(const Line& line, int label) {
-  float top = kAbsent, total = 0.f, moment = 0.f;
+  float top = kAbsent, moment = 0.f;
+  double own_total = 0;  // A float would round a long row's small terms away.
   const float logit = line[label];
 #pragma unroll 4
   for (int j = threadIdx.x % 32; j < line.count; j += 32) {
@@ -38,10 +39,10 @@ __device__ __forceinline__ Split split_at(const Line& line, int label) {
 #pragma unroll 4
   for (int j = threadIdx.x % 32; j < line.count; j += 32) {
     const float other = line[j], below = (j == label ? kAbsent : other) - top, weight = expf(below);
-    total += weight;
+    own_total += weight;
     moment += weight * below;
   }
-  total = warp_sum(total);
+  const float total = warp_sum(static_cast<float>(own_total));
   return {label, logit, top + logf(total), top + warp_sum(moment) / total};
 }
 

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import subprocess
 import sysconfig
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,17 +13,13 @@ import pybind11
 import pytest
 import torch
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-
 from uota_fast.ops import backends, cpu_tiles, native, strips
 
 ROOT = Path(__file__).parents[2]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
-needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs the Triton kernels themselves")
-
-ON_GPU = [pytest.param(kind, marks=[pytest.mark.gpu, needs_gpu]) for kind in ("cuda", "triton")]
-KINDS = ["cpu", "cpu strips", "cuda emulated", pytest.param("triton interpreted", marks=needs_no_gpu), *ON_GPU]
+ON_GPU = [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("cuda", "triton")]
+# Triton fixes its mode on import, so test_triton.py runs these tests again in a process of their own.
+INTERPRETED = ["triton interpreted"] if os.environ.get("TRITON_INTERPRET") == "1" else []
+KINDS = ["cpu", "cpu strips", "cuda emulated", *INTERPRETED, *ON_GPU]
 CPU_VARIANTS = ["cpu 4 lanes", "cpu 16 lanes", "cpu strips 16 lanes", "cpu strips kept"]
 
 
@@ -78,7 +75,7 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(backends, "WHOLE_ON_CPU", (1 << 40, 1 << 40))
         monkeypatch.setattr(native, "_place", lambda tensor: (0, 0))
     if "4 lanes" in kind:
-        request.addfinalizer(lambda name=native._native.instructions(): backends._native.use_instructions(name))
+        request.addfinalizer(partial(native._native.use_instructions, native._native.instructions()))
         assert native._native.use_instructions("baseline")
 
     # In this mode torch.empty fills its memory with NaN, which shows up whatever a kernel leaves unwritten.

@@ -128,7 +128,7 @@ def assert_right(op, given, backend, **options):
 def _natural_size(name, given):
     """How large a result would be were no terms to cancel or vanish."""
     if name == "d temperature":
-        return 1 / given.temperature.item() ** 2 / 100
+        return 1 / given.temperature.item() ** 2
     if name in ("d view1", "d view2", "d text"):
         lengths = getattr(given, name[2:]).double().norm(dim=1)
         return given.scale.item() / len(given.view1) / lengths[lengths > 0].min().item() / given.text.shape[1] ** 0.5

@@ -34,7 +34,7 @@ def test_ragged_shape_of_several_tiles(backend, op):
 
 
 @everywhere
-@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 2, 8), (3, 1, 16), (2, 3, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 2, 8), (3, 1, 16), (2, 3, 2)], ids=str)
 def test_smallest_shapes(backend, shape):
     for op in OPS:
         assert_right(op, case(*shape), backend)

@@ -13,6 +13,7 @@ ROW_STEP = 16
 STRIP_BYTES = PAIRED_STRIP_BYTES = 24 << 20
 KEPT_BYTES = 64 << 20
 SKIPS_ROWS = True
+LOGIT_UNIT = 1.0
 
 
 def read_scale(scale: Scalar, beside: Tensor) -> Scalar:

@@ -25,7 +25,7 @@ def _product(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
     """out = left @ right, or += if `add`. `out` may be fp32 where the others are in half precision."""
     if out.dtype == left.dtype:
         torch.addmm(out, left, right, out=out) if add else torch.mm(left, right, out=out)
-    elif not out.is_cuda:  # Triton's interpreter
+    elif out.is_cpu:  # Triton's interpreter
         _product(out, left.float(), right.float(), add)
     elif add:
         torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
@@ -164,9 +164,10 @@ class Strips:
         strips = list(self._strips(rows, columns, tiles.PAIRED_STRIP_BYTES, shared=not kept))
         for strip in strips:
             tiles.rest(strip, scale, pairing)
-        margins = rests - pairing.matched
+        margins = (rests - pairing.matched).mul_(tiles.LOGIT_UNIT)
         loss = F.softplus(margins[:, : rows.count]).mean()
         torch.sigmoid(margins, out=pairing.pulls)
+        torch.maximum(rests, pairing.matched, out=rests).add_(F.softplus(-margins.abs()), alpha=1 / tiles.LOGIT_UNIT)
 
         row_sums = _sums_like(rows) if for_rows else None
         column_sums = _sums_like(columns) if for_columns else None

@@ -38,7 +38,7 @@ class Pairing(NamedTuple):
 
     task: Task
     matched: Tensor  # [padded rows]: each row's logit at its label
-    rests: Tensor  # [sides, padded rows]: the rows' and, last, the columns'
+    rests: Tensor  # [sides, padded rows]: the rows' and, last, the columns'. For `weigh` they include the label.
     pulls: Tensor  # the same shape
 
 
@@ -59,6 +59,7 @@ class Tiles(Protocol):
     STRIP_BYTES: int  # the most for a strip of open-set logits
     PAIRED_STRIP_BYTES: int
     KEPT_BYTES: int  # paired logits up to this size are kept between the two passes
+    LOGIT_UNIT: float  # in nats, of the logits in a Pairing
     SKIPS_ROWS: bool  # whether masked rows can be left out of products, which needs their number on the host
 
     def read_scale(self, scale: Scalar, beside: Tensor, /) -> Scalar: ...

@@ -79,7 +79,7 @@ def finish_kernel(
     strength = tl.load(upstream_in) + tl.zeros((ROWS,), tl.float32)
     if pulls is not None:
         strength = strength * tl.load(pulls + row) - tl.load(upstream_out) * tl.load(pulls + padded + row)
-    strength = strength * weight / (GAIN * factor)
+    strength = strength * weight / (factor * GAIN)
 
     along = tl.zeros((ROWS,), tl.float32)
     for at in range(0, FEATURES, BLOCK):
@@ -88,11 +88,12 @@ def finish_kernel(
         along += tl.sum(tl.load(values + place, inside, 0.0).to(tl.float32) * tl.load(sums + place, inside, 0.0), 1)
     tl.store(slopes + row, strength * along * factor, index < count)
 
+    # Multiplying by zero still lets an infinite input show in its gradient, which loss scalers rely on.
+    along = along * factor * factor * (1.0 if NORMALISE else 0.0)
     strength = strength * tl.load(scale) * tl.load(lengths + row)
     for at in range(0, FEATURES, BLOCK):
         feature = at + tl.arange(0, BLOCK)[None, :]
         place, inside = row[:, None] * FEATURES + feature, feature < FEATURES
         block = tl.load(sums + place, inside, 0.0).to(tl.float32)
-        if NORMALISE:
-            block -= tl.load(values + place, inside, 0.0).to(tl.float32) * (along * factor * factor)[:, None]
+        block -= tl.load(values + place, inside, 0.0).to(tl.float32) * along[:, None]
         tl.store(target + feature, block * strength[:, None], (index[:, None] < count) & (feature < WIDTH))

@@ -11,6 +11,7 @@ from uota_fast.ops import reference
 from uota_fast.ops.triton.core import (
     ABSENT,
     GAIN,
+    NATS_PER_BIT,
     NO_LABEL,
     TILE,
     log_add,
@@ -58,14 +59,14 @@ def peaks_kernel(
         logits = tl.where(lane[None, :] < classes - j * TILE, logits, ABSENT)
     top, label, others = split_at_peak(logits, lane[None, :])
     second = tl.max(others, 1)
-    weights = tl.exp(others - second[:, None])
+    weights = tl.exp2(others - second[:, None])
     total = tl.sum(weights, 1)
     place = (i * TILE + lane) * across + j
     tl.store(tops + place, top)
     tl.store(labels + place, tl.minimum(j * TILE + tl.minimum(label, TILE - 1), classes - 1))  # NaN has no peak
-    tl.store(rests + place, second + tl.log(total))
+    tl.store(rests + place, second + tl.log2(total))
     if strip is not None:
-        weights = weights * (GAIN / total)[:, None] * tl.load(column_factors + j * TILE + lane)[None, :]
+        weights = weights * (1.0 / total * GAIN)[:, None] * tl.load(column_factors + j * TILE + lane)[None, :]
         tl.store(tile_in_strip(strip, i, j, across), weights)
 
 
@@ -104,7 +105,7 @@ def classify_kernel(
     row = tl.program_id(0) * JUDGED_ROWS + tl.arange(0, JUDGED_ROWS)
     top, label, rest = _merged_peak(tops, labels, rests, row, across)
     tl.store(found + row, label, row < count)
-    tl.store(confidence + row, 1.0 / (1.0 + tl.exp(rest - top)), row < count)
+    tl.store(confidence + row, 1.0 / (1.0 + tl.exp2(rest - top)), row < count)
 
 
 @triton.jit(
@@ -140,13 +141,13 @@ def judge_kernel(
     row = start + local
     real = row < count
     top, label, rest = _merged_peak(tops, labels, rests, local, across)
-    confidence = 1.0 / (1.0 + tl.exp(rest - top))
+    confidence = 1.0 / (1.0 + tl.exp2(rest - top))
     one = tl.full((JUDGED_ROWS,), 1, tl.int64)
     tl.atomic_add(counts + label, one, real & (confidence >= delta_in), sem="relaxed")
     tl.atomic_add(counts + classes + label, one, real & (1.0 - confidence >= delta_out), sem="relaxed")
 
     partner_top, target, partner_rest = _merged_peak(tops, labels, rests, local ^ 1, across)
-    told = 1.0 / (1.0 + tl.exp(partner_rest - partner_top))
+    told = 1.0 / (1.0 + tl.exp2(partner_rest - partner_top))
     is_in = told >= tl.load(threshold_in + target)
     is_out = 1.0 - told >= tl.load(threshold_out + target)
     on = tl.where(real, 1.0, 0.0)
@@ -168,16 +169,17 @@ def judge_kernel(
         needed = moved[:, None] & (feature < FEATURES)
         own = tl.load(rows + row[:, None].to(tl.int64) * FEATURES + feature, needed, 0.0).to(tl.float32)
         dots += own * tl.load(columns + target[:, None].to(tl.int64) * FEATURES + feature, needed, 0.0).to(tl.float32)
-    logit = tl.sum(dots, 1) * (tl.load(row_factors + row) * tl.load(scale)) * tl.load(column_factors + target)
+    row_scale = tl.load(row_factors + row) * (tl.load(scale) / NATS_PER_BIT)
+    logit = tl.sum(dots, 1) * row_scale * tl.load(column_factors + target)
     logit = tl.where(moved, logit, top)
-    rest = tl.where(moved, top + tl.log(1.0 + tl.maximum(tl.exp(rest - top) - tl.exp(logit - top), 0.0)), rest)
+    rest = tl.where(moved, top + tl.log2(1.0 + tl.maximum(tl.exp2(rest - top) - tl.exp2(logit - top), 0.0)), rest)
 
     margin = rest - logit
-    small = tl.exp(-tl.abs(margin))
-    tail, large = tl.log(1.0 + small), 1.0 / (1.0 + small)
+    small = tl.exp2(-tl.abs(margin))
+    tail, large = tl.log2(1.0 + small), 1.0 / (1.0 + small)
     on_in, on_out = on * is_in.to(tl.float32), on * is_out.to(tl.float32)
-    tl.store(lessons + row, on_in * (tl.maximum(margin, 0.0) + tail))
-    tl.store(lessons + padded + row, on_out * (tl.maximum(-margin, 0.0) + tail))
+    tl.store(lessons + row, on_in * (tl.maximum(margin, 0.0) + tail) * NATS_PER_BIT)
+    tl.store(lessons + padded + row, on_out * (tl.maximum(-margin, 0.0) + tail) * NATS_PER_BIT)
     tl.store(lessons + 2 * padded + row, tl.where(real, on_in * tl.where(margin > 0, large, small * large), 0.0))
     tl.store(lessons + 3 * padded + row, tl.where(real, on_out * tl.where(margin > 0, small * large, large), 0.0))
     tl.store(targets + local, tl.where(taught, target, -1))
@@ -199,13 +201,16 @@ def direct_kernel(
 ) -> None:
     """Rows that are not taught keep what they hold: it is finite, and their pulls are zero."""
     tile = tl.program_id(0) % across
-    local = tl.program_id(0) // across * SCALED_ROWS + tl.arange(0, SCALED_ROWS)[:, None]
-    column = tile * TILE + tl.arange(0, TILE)[None, :]
+    local = tl.program_id(0) // across * SCALED_ROWS + tl.arange(0, SCALED_ROWS)
     target, rest, place = tl.load(targets + local), tl.load(target_rests + local), local * across + tile
-    block = strip + local.to(tl.int64) * (across * TILE) + column
-    weights = tl.load(block, target >= 0, 0.0).to(tl.float32) * tl.exp(tl.load(rests + place) - rest)
-    whole = GAIN * tl.load(column_factors + column)
-    peak = tl.exp(tl.minimum(tl.load(tops + place) - rest, 0.0))
-    weights = tl.where(column == tl.load(labels + place), peak * whole, weights)
-    weights = tl.where(column == target, -whole, weights)
-    tl.store(block, weights * tl.load(row_factors + start + local), target >= 0)
+    taught, factor = target >= 0, tl.load(row_factors + start + local)
+    row = strip + local.to(tl.int64) * (across * TILE)
+    block = row[:, None] + (tile * TILE + tl.arange(0, TILE))[None, :]
+    share = tl.exp2(tl.load(rests + place) - rest) * factor
+    tl.store(block, tl.load(block, taught[:, None], 0.0).to(tl.float32) * share[:, None], taught[:, None])
+    tl.debug_barrier()  # The tile's peak and the row's target overwrite what was just stored.
+    label = tl.load(labels + place)
+    peak = tl.exp2(tl.load(tops + place) - rest) * factor * tl.load(column_factors + label) * GAIN
+    tl.store(row + label, peak, taught & (label != target))
+    here = taught & (target // TILE == tile)
+    tl.store(row + target, -factor * tl.load(column_factors + target, here, 0.0) * GAIN, here)

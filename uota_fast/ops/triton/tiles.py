@@ -17,6 +17,7 @@ STRIP_BYTES = 96 << 20
 PAIRED_STRIP_BYTES = 256 << 20
 KEPT_BYTES = 0
 SKIPS_ROWS = False
+LOGIT_UNIT = core.NATS_PER_BIT.value
 
 _FEATURE_STEP = 64
 # Three stages of a half-precision tile take 96 KiB. With 128 registers a thread, two programs then fit on one of
@@ -117,24 +118,14 @@ def _launch_paired(kernel: Any, strip: Strip, scale: Scalar, pairing: Pairing, *
 
 
 def _merge(parts: Tensor, skipped: int, rests: Tensor, start: int) -> None:
-    tiles, length = parts.shape
-    if length > skipped:
-        _launch(
-            paired.merge_kernel,
-            ((length - skipped) // paired.MERGED.value,),
-            parts,
-            tiles,
-            length,
-            skipped,
-            rests,
-            start,
-        )
+    if blocks := (parts.shape[0] * TILE - skipped) // paired.MERGED.value:
+        _launch(paired.merge_kernel, (blocks,), parts, parts.shape[1], skipped, rests, start)
 
 
 def rest(strip: Strip, scale: Scalar, pairing: Pairing) -> None:
     (height, width), (task, matched, rests, _) = strip.values.shape, pairing
-    row_parts = rests.new_empty(width // TILE, height)
-    column_parts = None if task.cross == ONE_WAY else rests.new_empty(height // TILE, width)
+    row_parts = rests.new_empty(height // TILE, width // TILE, 2, TILE)
+    column_parts = None if task.cross == ONE_WAY else rests.new_empty(width // TILE, height // TILE, 2, TILE)
     _launch_paired(paired.rests_kernel, strip, scale, pairing, matched, row_parts, column_parts)
     _merge(row_parts, 0, rests[0], strip.start)
     if column_parts is not None:
@@ -143,9 +134,9 @@ def rest(strip: Strip, scale: Scalar, pairing: Pairing) -> None:
 
 
 def weigh(strip: Strip, scale: Scalar, pairing: Pairing, kept: bool) -> None:
-    task, _, rests, pulls = pairing
-    of_columns = (None, None) if task.cross == ONE_WAY else (rests[-1], pulls[-1])
-    _launch_paired(paired.weigh_kernel, strip, scale, pairing, rests[0], pulls[0], *of_columns, strip.values)
+    task, _, totals, pulls = pairing
+    of_columns = (None, None) if task.cross == ONE_WAY else (totals[-1], pulls[-1])
+    _launch_paired(paired.weigh_kernel, strip, scale, pairing, totals[0], pulls[0], *of_columns, strip.values)
 
 
 def finish(job: Finish, scale: Scalar, first: Tensor, second: Tensor | None) -> Tensor:
