@@ -1,57 +1,23 @@
-"""The default recipe on embeddings: find anchors, then train the head on them."""
+"""The default recipe on embeddings: describe the classes, discover anchors, train the head, name the unknowns."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
 
+import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.nn import functional as F
 
+from uota_fast.adapt.discovery import Discovery, discover
 from uota_fast.adapt.loop import History, optimise
-from uota_fast.adapt.objective import CleanViews, Objective, Sampler
-from uota_fast.data.classes import Concept
+from uota_fast.adapt.naming import name_images
+from uota_fast.adapt.objective import CleanViews, Objective
+from uota_fast.adapt.texts import Texts, describe
 from uota_fast.model.anchored_head import AnchoredHead
-from uota_fast.model.clip import Clip
-from uota_fast.model.text import PAPER_PROMPT, embed_texts, paper_prompts
-from uota_fast.ops import ANCHOR_FREE, UOTALoss
-from uota_fast.storage import atomic, cache_dir
+from uota_fast.ops import ANCHOR_FREE, ANCHOR_UNKNOWN, UOTALoss
 
+__all__ = ["Discovery", "Texts", "describe", "discover", "fit_head", "name_images"]
 
-class Texts(NamedTuple):
-    classes: Tensor
-    nouns: Tensor
-    words: list[str]
-
-
-class Discovery(NamedTuple):
-    anchors: Tensor
-    columns: Tensor
-
-
-def describe(
-    clip: Clip, classes: Sequence[Concept], reject: Sequence[Concept], device: str | torch.device = "cpu"
-) -> Texts:
-    from timm.data import ImageNetInfo
-
-    words = sorted({name.split(",")[0] for name in ImageNetInfo("imagenet-12k").label_descriptions()})
-    file = cache_dir() / "nouns" / f"{clip.key}-12k.safetensors"
-    if not file.exists():
-        nouns = embed_texts(clip, [PAPER_PROMPT.format(word) for word in words], device, "Embedding nouns")
-        with atomic(file) as temporary:
-            save_file({"nouns": nouns.half()}, temporary)
-    nouns = torch.cat([load_file(file)["nouns"].float(), paper_prompts(clip, reject, device)])
-    return Texts(paper_prompts(clip, classes, device), nouns, words + [concept.name for concept in reject])
-
-
-def discover(embeddings: Tensor, texts: Texts, *, seed: int) -> Discovery:
-    rows = torch.randperm(len(embeddings), generator=torch.Generator().manual_seed(seed))[:4096]
-    images = embeddings[rows].float()
-    best, noun = (images @ texts.nouns.T).max(1)
-    peak, label = (images @ texts.classes.T).max(1)
-    rivals, rival = noun.unique(return_inverse=True)
-    anchors = torch.full((len(embeddings),), ANCHOR_FREE)
-    anchors[rows] = torch.where(best - peak > 0.035, len(texts.classes) + rival, label)
-    return Discovery(anchors, torch.cat([texts.classes, texts.nouns[rivals]]))
+H = dict(steps=400, batch=64, lr=1e-3, noise=0.0, power=0.5, free=1.0, omega=1.0, imag=0, reach=0.5)
 
 
 def fit_head(
@@ -69,33 +35,44 @@ def fit_head(
     backend: str = "auto",
     device: str | torch.device = "cpu",
 ) -> tuple[AnchoredHead, History]:
-    columns, classes = discovery.columns, len(texts.classes)
+    columns = discovery.columns
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        head = AnchoredHead(classes, len(columns) - classes, columns.shape[1])
+        head = AnchoredHead(texts.classes, len(columns) - texts.classes, columns.shape[1])
     head.columns.copy_(columns)
-    head.adapter.mean.copy_(embeddings.mean(0, dtype=torch.float32))
+    head.adapter.mean.copy_(sum(chunk.float().sum(0) for chunk in embeddings.split(4096)) / len(embeddings))
     criterion = UOTALoss(
-        len(columns), len(embeddings), delta_out=delta_out, omega=omega, beta=0.9, terms=terms, backend=backend
+        len(columns), len(embeddings), delta_out=delta_out, omega=omega * H["omega"], beta=0.9, terms=terms, backend=backend
     )
-    sampler = Sampler(len(embeddings), batch_size or 64, seed)
+    anchors = discovery.anchors.masked_fill(discovery.anchors == ANCHOR_UNKNOWN, len(columns) - 1)
+    _, group, sizes = anchors.unique(return_inverse=True, return_counts=True)
+    weights = sizes[group].double() ** -H["power"] * torch.where(anchors == ANCHOR_FREE, H["free"], 1)
+    cumulative = (weights / weights.sum()).cumsum(0)
+    mean = head.adapter.mean.clone()
+    nouns = texts.nouns.embeddings
+    foreign = torch.ones(len(nouns), dtype=torch.bool)
+    foreign[[row for family in texts.families for row in family]] = False
+    directions = F.normalize(nouns[foreign & (texts.nouns.rarity == 0)] - nouns.mean(0), dim=1)
+    directions = directions[(directions @ F.normalize(columns[: texts.classes] - nouns.mean(0), dim=1).T).amax(1) < 0.3]
 
     def batch_at(step: int) -> tuple[Tensor, Tensor]:
-        rows = sampler.rows(step)
-        return discovery.anchors[rows], embeddings[rows]
+        random = np.random.default_rng([seed, step])
+        rows = torch.searchsorted(cumulative, torch.from_numpy(random.random(batch_size or H["batch"]))).clamp_max(len(anchors) - 1)
+        batch, labels = embeddings[rows].float(), anchors[rows]
+        if H["noise"]:
+            others = embeddings[torch.from_numpy(random.integers(len(anchors), size=(2, len(rows))))].float()
+            batch = F.normalize(batch + H["noise"] * (others[0] - others[1]), dim=1)
+        if H["imag"]:
+            picked = directions[torch.from_numpy(random.integers(len(directions), size=(2, H["imag"])))].sum(0)
+            batch = torch.cat([batch, F.normalize(mean + H["reach"] * picked, dim=1)])
+            labels = F.pad(labels, (0, H["imag"]), value=len(columns) - 1)
+        return labels, batch
 
-    objective = Objective(CleanViews(head.adapter), criterion, columns).to(device)
     history = optimise(
-        objective,
+        Objective(CleanViews(head.adapter), criterion, columns).to(device),
         batch_at,
-        steps=400 if steps is None else steps,
-        learning_rate=learning_rate or 1e-3,
+        steps=H["steps"] if steps is None else steps,
+        learning_rate=learning_rate or H["lr"],
         label="Training the head",
     )
     return head.cpu().eval(), history
-
-
-def name_images(embeddings: Tensor, texts: Texts) -> list[str]:
-    return [
-        texts.words[i] for chunk in embeddings.split(4096) for i in (chunk.float() @ texts.nouns.T).argmax(1).tolist()
-    ]

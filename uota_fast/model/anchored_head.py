@@ -20,9 +20,14 @@ class AnchoredHead(nn.Module):
         self.adapter = HeadAdapter(dim)
         self.register_buffer("columns", torch.zeros(classes + backgrounds, dim))
 
+    def probabilities(self, embeddings: Tensor) -> Tensor:
+        """[N, classes]. What a row lacks of 1 is the probability of unknown."""
+        logits = CLIP_SCALE * F.normalize(self.adapter(embeddings), dim=1) @ self.columns.T
+        return logits.softmax(1)[:, : self.classes]
+
     def forward(self, embeddings: Tensor) -> Verdict:
-        posterior = (CLIP_SCALE * F.normalize(self.adapter(embeddings), dim=1) @ self.columns.T).softmax(1)
-        peak, label = posterior[:, : self.classes].max(1)
-        known = posterior[:, : self.classes].sum(1).clamp(max=1)
+        probabilities = self.probabilities(embeddings)
+        peak, label = probabilities.max(1)
+        known = probabilities.sum(1).clamp(max=1)
         rejected = known < 0.5
         return Verdict(torch.where(rejected, UNKNOWN, label), torch.where(rejected, 1 - known, peak), known)

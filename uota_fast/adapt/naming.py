@@ -1,0 +1,32 @@
+"""What each image seems to be, in few enough nouns that like images share a name."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from uota_fast.adapt.discovery import sample_rows
+from uota_fast.adapt.evidence import read
+from uota_fast.adapt.mixture import cover, settle, trust
+from uota_fast.adapt.survey import survey
+from uota_fast.adapt.texts import Texts
+
+_RARITY_WEIGHT = 0.4  # less than for rivals: "desk phone" says more than "phone"
+_REJECT_BONUS = 1.5  # the user's own word for a thing beats a synonym
+_MAX_NAMES = 300
+
+
+def name_images(embeddings: Tensor, texts: Texts, *, seed: int = 0) -> list[str]:
+    """A noun, or the name of a thing to reject, for every image."""
+    surveyed = survey(embeddings[sample_rows(embeddings, texts, seed)], texts.nouns.covariance)
+    reading = read(surveyed, replace(texts.nouns, rarity=_RARITY_WEIGHT * texts.nouns.rarity))
+    rejects = texts.only(torch.arange(texts.classes, len(texts.concepts)))
+    logits = torch.cat([reading.logits, rejects.similarity(reading.images) + _REJECT_BONUS], dim=1)
+    words = [texts.nouns.words[row] for row in reading.nouns.tolist()] + rejects.concepts
+    size = len(logits)
+    chosen = cover(logits, torch.ones(size), least=max(2.5, min(size / 50, 15)), limit=_MAX_NAMES)
+    group = chosen[settle(surveyed.features, logits[:, chosen], trust(size)).argmax(1)]
+    # An image that its group's name fits badly is one of a kind, and keeps its own.
+    best, own = logits.max(1)
+    names = torch.where(best - logits.gather(1, group[:, None])[:, 0] > 4, own, group)
+    return [words[name] for name in surveyed.extend(embeddings, names).tolist()]

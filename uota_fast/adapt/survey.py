@@ -1,0 +1,113 @@
+"""A sample of the collection as a neighbour graph. All that is quadratic happens here, at a bounded size."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+CHUNK = 2048
+DUPLICATE = 0.92  # cosine about the collection's mean, from which two images count as one
+NEIGHBOURS = 10
+ONE_WAY = 0.1  # the weight of a link that is not returned: mostly from a small group to a large one
+ROUNDS = 3
+FLOW = 0.7
+RIDGE = 0.5
+PAIRS = 5
+SMALL = 0.5
+VOTERS = 5
+
+
+@dataclass(frozen=True)
+class Survey:
+    images: Tensor  # [n, D] unit; each stands for itself and its near duplicates
+    mean: Tensor  # [D]
+    metric: Tensor  # [D, D]
+    features: Tensor  # [n, D] the images under the metric, unit
+    links: Tensor  # [n, n] sparse; each row sums to 1
+
+    def smooth(self, values: Tensor) -> Tensor:
+        """Each row averaged with its neighbourhood."""
+        smoothed = values
+        for _ in range(ROUNDS):
+            smoothed = FLOW * (self.links @ smoothed) + (1 - FLOW) * values
+        return smoothed
+
+    def extend(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """A label for any number of images, by a vote of their nearest surveyed ones."""
+        voted = []
+        for chunk in embeddings.split(CHUNK):
+            features = F.normalize((chunk.float() - self.mean) @ self.metric, dim=1)
+            similarity, index = (features @ self.features.T).topk(min(VOTERS, len(labels)))
+            votes, weights = labels[index], (1.001 - similarity) ** -3
+            support = ((votes[:, :, None] == votes[:, None]) * weights[:, None]).sum(2)
+            voted.append(votes.gather(1, support.argmax(1, keepdim=True))[:, 0])
+        return torch.cat(voted)
+
+
+def survey(sample: Tensor, noun_covariance: Tensor) -> Survey:
+    images = _merge_duplicates(sample.float())
+    mean = images.mean(0)
+    metric = _metric(images - mean, noun_covariance)
+    features = F.normalize((images - mean) @ metric, dim=1)
+    return Survey(images, mean, metric, features, _links(features))
+
+
+def distinct_rows(embeddings: Tensor, generator: torch.Generator) -> Tensor:
+    """One row of each set of identical embeddings, shuffled."""
+    key = torch.randint(2**40, (embeddings.shape[1],), generator=generator)
+    hashes = torch.cat([(chunk.half().view(torch.int16) * key).sum(1) for chunk in embeddings.split(CHUNK)])
+    values, groups = hashes.unique(return_inverse=True)
+    first = torch.full_like(values, len(embeddings)).scatter_reduce_(0, groups, torch.arange(len(groups)), "amin")
+    return first[torch.randperm(len(first), generator=generator)]
+
+
+def _merge_duplicates(images: Tensor) -> Tensor:
+    """Copies would be each other's only neighbours, and would count as a crowd."""
+    centred = F.normalize(images - images.mean(0), dim=1)
+    leader = torch.full((len(images),), -1).numpy()
+    for start in range(0, len(images), CHUNK):
+        for row, alike in enumerate((centred[start : start + CHUNK] @ centred.T > DUPLICATE).numpy(), start):
+            if leader[row] < 0:
+                leader[alike & (leader < 0)] = row
+                leader[row] = row
+    leaders, groups = torch.from_numpy(leader).unique(return_inverse=True)
+    return F.normalize(images.new_zeros(len(leaders), images.shape[1]).index_add_(0, groups, images), dim=1)
+
+
+def _nearest(features: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Similarities and indices, nearest first, starting with the row itself."""
+    found = [(chunk @ features.T).topk(min(count + 1, len(features))) for chunk in features.split(CHUNK)]
+    return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
+
+
+def _power(scatter: Tensor, exponent: float, ridge: float) -> Tensor:
+    values, vectors = torch.linalg.eigh(scatter / scatter.trace().clamp_min(1e-30))
+    values = values.clamp_min(0) / values.mean().clamp_min(1e-30)
+    return ((vectors * (values + ridge) ** exponent) @ vectors.T)
+
+
+def _metric(centred: Tensor, noun_covariance: Tensor) -> Tensor:
+    """Stretch the directions in which nouns differ; shrink those in which neighbours do: pose, light, background."""
+    metric = meaning = _power(noun_covariance, 0.25, 0.0)
+    stretched = F.normalize(centred @ meaning, dim=1)
+    for _ in range(2):
+        scatter = torch.zeros_like(meaning)
+        for neighbour in _nearest(F.normalize(centred @ metric, dim=1), PAIRS)[1].T[1:]:
+            difference = stretched - stretched[neighbour]
+            scatter += difference.T @ difference
+        metric = meaning @ _power(scatter, -0.5, RIDGE + SMALL * (len(meaning) / len(centred)) ** 2)
+    return metric
+
+
+def _links(features: Tensor) -> Tensor:
+    similarity, index = _nearest(features, NEIGHBOURS)
+    size = len(features)
+    rows = torch.arange(size)[:, None].expand_as(index)
+    returned = (index[index] == rows[..., None]).any(2)
+    weights = (similarity.clamp_min(0) ** 3 * (returned / 2 + ONE_WAY)).flatten()
+    pairs, itself = torch.stack([rows.flatten(), index.flatten()]), torch.arange(size).expand(2, -1)
+    pairs = torch.cat([pairs, pairs.flip(0), itself], dim=1)
+    weights = torch.cat([weights, weights, torch.full((size,), 1e-6)])  # a lone image has no direction from the mean
+    weights /= torch.zeros(size).index_add_(0, pairs[0], weights)[pairs[0]]
+    return torch.sparse_coo_tensor(pairs, weights, (size, size), check_invariants=False).coalesce()

@@ -1,0 +1,107 @@
+"""Every text that the default recipe compares images with: the user's names, and the vocabulary's nouns."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn import functional as F
+
+from uota_fast.adapt.nouns import vocabulary
+from uota_fast.data.classes import Concept
+from uota_fast.model.clip import Clip
+from uota_fast.model.text import PAPER_PROMPT, embed_texts, spoken
+from uota_fast.storage import atomic, cache_dir
+
+_TOKEN_RARITY = 1.5
+_WORD_RARITY = 1.0
+
+
+@dataclass(frozen=True)
+class Nouns:
+    words: list[str]
+    embeddings: Tensor  # [V, D]
+    rarity: Tensor  # [V] logits. CLIP ignores how rare a word is, so among thousands some odd one always wins.
+
+    @cached_property
+    def covariance(self) -> Tensor:
+        return self.embeddings.T.cov()
+
+
+@dataclass(frozen=True)
+class Texts:
+    """A concept is a class or, from index `classes` on, a thing to reject."""
+
+    classes: int
+    concepts: list[str]
+    names: Tensor  # [M, D] every name, alias and description
+    owners: Tensor  # [M] the concept of each
+    families: list[list[int]]  # for each concept, the nouns that mean it or a kind of it
+    nouns: Nouns
+
+    def prototypes(self) -> Tensor:
+        """One unit vector a concept."""
+        total = self.names.new_zeros(len(self.concepts), self.names.shape[1])
+        return F.normalize(total.index_add_(0, self.owners, self.names), dim=1)
+
+    def similarity(self, images: Tensor) -> Tensor:
+        """[N, concepts]: each concept by the name that fits best."""
+        by_name = images @ self.names.T
+        if len(self.names) == len(self.concepts):
+            return by_name
+        best = by_name.new_empty(len(images), len(self.concepts))
+        return best.scatter_reduce_(1, self.owners.expand_as(by_name), by_name, "amax", include_self=False)
+
+    def only(self, concepts: Tensor) -> "Texts":
+        """The same with just these concepts, given in ascending order."""
+        kept, rows = concepts.tolist(), torch.isin(self.owners, concepts)
+        return Texts(
+            int((concepts < self.classes).sum()),
+            [self.concepts[concept] for concept in kept],
+            self.names[rows],
+            torch.searchsorted(concepts, self.owners[rows]),
+            [self.families[concept] for concept in kept],
+            self.nouns,
+        )
+
+
+def describe(
+    clip: Clip, classes: Sequence[Concept], reject: Sequence[Concept] = (), device: str | torch.device = "cpu"
+) -> Texts:
+    concepts = [*classes, *reject]
+    names = [(owner, name) for owner, concept in enumerate(concepts) for name in (concept.name, *concept.aliases)]
+    return Texts(
+        len(classes),
+        [concept.name for concept in concepts],
+        embed_texts(clip, [PAPER_PROMPT.format(spoken(name)) for _, name in names], device),
+        torch.tensor([owner for owner, _ in names]),
+        _families(concepts),
+        _nouns(clip, device),
+    )
+
+
+def _families(concepts: Sequence[Concept]) -> list[list[int]]:
+    """A noun goes to the narrowest concept that covers it: with "dog" and "poodle", toy poodles are poodles."""
+    covered = [set().union(*map(vocabulary().family, (concept.name, *concept.aliases))) for concept in concepts]
+    narrowest = {noun: len(family) for family in sorted(covered, key=len, reverse=True) for noun in family}
+    return [sorted(noun for noun in family if narrowest[noun] == len(family)) for family in covered]
+
+
+def _nouns(clip: Clip, device: str | torch.device) -> Nouns:
+    words = vocabulary().words
+    prompts = [PAPER_PROMPT.format(word) for word in words]
+    digest = hashlib.sha256("\n".join(prompts).encode()).hexdigest()[:8]
+    file = cache_dir() / "nouns" / f"{clip.key}-{digest}.safetensors"
+    try:
+        embeddings = load_file(file)["nouns"]
+    except (OSError, SafetensorError):
+        embeddings = embed_texts(clip, prompts, device, "Embedding nouns (once for this model)").half()
+        with atomic(file) as temporary:
+            save_file({"nouns": embeddings}, temporary)
+    extra_tokens = torch.tensor(vocabulary().tokens) - 1
+    extra_words = torch.tensor([word.count(" ") + word.count("-") for word in words])
+    return Nouns(words, embeddings.float(), _TOKEN_RARITY * extra_tokens + _WORD_RARITY * extra_words)
