@@ -7,7 +7,9 @@ default strategy misses its target or is not the best.
 import argparse
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -16,6 +18,7 @@ from bench.devdata import embedded, tasks
 from uota_fast.active import results
 from uota_fast.active.learning import DEFAULT_STRATEGY, choose, learn
 from uota_fast.active.selection import STRATEGIES
+from uota_fast.active.spread import Space
 from uota_fast.adapt.anchored import describe, discover, fit_head
 from uota_fast.data.classes import Concept
 from uota_fast.evaluate.metrics import mean_class_accuracy
@@ -41,6 +44,18 @@ def simulate(embeddings: Tensor, truth: Tensor, head: Verdict, strategy: str, ro
             "accuracy": mean_class_accuracy(truth, verdict.label),
             "accuracy_unasked": mean_class_accuracy(truth[~asked], verdict.label[~asked]),
         }
+
+
+def reusing_spaces() -> AbstractContextManager:
+    """A small task is its own sample, so every round would compute the same space again."""
+    compute, last = Space.of, []
+
+    def space_of(features: Tensor) -> Space:
+        if not (last and last[0].equal(features)):
+            last[:] = features, compute(features)
+        return last[1]
+
+    return patch.object(Space, "of", space_of)
 
 
 def main() -> None:
@@ -88,4 +103,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with reusing_spaces():
+        main()

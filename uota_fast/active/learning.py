@@ -56,13 +56,13 @@ def learn(
     generator = torch.Generator().manual_seed(seed)
     used = balanced_sample(answers, MOST_ANSWERS, generator)
     unanswered = torch.ones(len(embeddings), dtype=torch.bool).index_fill(0, rows, False)
-    sampled = torch.cat([rows[used], _sample(head_label, unanswered, SAMPLE, generator)])
-    sample, first = embeddings[sampled].float(), torch.arange(len(used))
+    sampled = torch.cat([rows[used], _sample(head_label, unanswered, SAMPLE, generator)]).sort().values
+    sample, answered = embeddings[sampled].float(), torch.searchsorted(sampled, rows[used])
     if source is not None:
-        taught = _train_auan(source, sample, head_label[sampled], first, answers[used], seed)
+        taught = _train_auan(source, sample, head_label[sampled], answered, answers[used], seed)
     else:
         mean = sample.mean(0)
-        found = spread(Space.of(centred(sample, mean)), head_label[sampled], first, answers[used], seed)
+        found = spread(Space.of(centred(sample, mean)), head_label[sampled], answered, answers[used], seed)
         taught = Taught(len(mean)).replaced(mean=mean, prototypes=found.prototypes, floor=found.floor)
     rows, answers = rows.flip(0)[:MOST_EXAMPLES], answers.flip(0)[:MOST_EXAMPLES]  # a tie goes to the first
     return taught.replaced(examples=centred(embeddings[rows], taught.mean), example_labels=answers)
