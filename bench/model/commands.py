@@ -15,6 +15,7 @@ import tempfile
 import time
 from itertools import cycle, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.devdata import tasks
 from bench.model.measure import against, row, table
@@ -30,15 +31,20 @@ def task_files(data: Path, name: str) -> list[Path]:
     )
 
 
-def timed(*command: object) -> tuple[float, float]:
-    """Seconds, and the peak of resident memory in GiB."""
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    gib: float  # the peak of resident memory
+
+
+def timed(*command: object) -> Cost:
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, process.args)
-    return time.perf_counter() - start, usage.ru_maxrss / 2**20
+    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**20)
 
 
 def time_commands(data: Path, size: int, scratch: Path, peer: bool, options: list[str]) -> None:
@@ -49,16 +55,17 @@ def time_commands(data: Path, size: int, scratch: Path, peer: bool, options: lis
     for index, file in enumerate(islice(cycle(files), size)):
         shutil.copyfile(file, images / f"{index}.jpg")
 
-    seconds, gib = timed("-m", "uota_fast", "train", images, "--classes", classes, "--out", run, "-q", *options)
+    train = timed("-m", "uota_fast", "train", images, "--classes", classes, "--out", run, "-q", *options)
     has_target = size == len(files) and "ViT-L-14" in (run / "run.json").read_text()
-    target = against(GPU_TRAIN_TARGET_SECONDS if has_target else None, seconds, at_most=True)
-    row("train", size, seconds, size / seconds, gib, target)
-    seconds, gib = timed("-m", "uota_fast", "predict", run, images, "--out", scratch / "predictions.csv", "-q")
-    row("predict", size, seconds, size / seconds, gib, "")
+    target = against(GPU_TRAIN_TARGET_SECONDS if has_target else None, train.seconds, at_most=True)
+    row("train", size, *train, size / train.seconds, target)
+    ours = timed("-m", "uota_fast", "predict", run, images, "--out", scratch / "predictions.csv", "-q")
+    row("predict", size, *ours, size / ours.seconds, "")
     if peer:
-        theirs, gib = timed(Path(__file__).with_name("open_clip_loop.py"), images, classes)
-        verdict = f"predict is {theirs / seconds:.2f} times as fast; {against(PREDICT_TARGET, theirs / seconds)}"
-        row("open_clip loop", size, theirs, size / theirs, gib, verdict)
+        theirs = timed(Path(__file__).with_name("open_clip_loop.py"), images, classes)
+        ratio = theirs.seconds / ours.seconds
+        verdict = f"predict is {ratio:.2f} times as fast; {against(PREDICT_TARGET, ratio)}"
+        row("open_clip loop", size, *theirs, size / theirs.seconds, verdict)
 
 
 if __name__ == "__main__":
@@ -68,7 +75,16 @@ if __name__ == "__main__":
     parser.add_argument("--peer", action="store_true", help="also time an open_clip loop, with ViT-B-32 on the CPU")
     parser.add_argument("--cache", type=Path)
     arguments, options = parser.parse_known_args()
-    table(" ".join(["Whole commands", *options]), "command", "images", "seconds", "images a second", "GiB", "target")
+    table(
+        " ".join(["Whole commands", *options]),
+        "command",
+        "images",
+        "seconds",
+        "CPU seconds",
+        "GiB",
+        "images a second",
+        "target",
+    )
     with tempfile.TemporaryDirectory() as cache:
         os.environ |= {"UOTA_CACHE": str(arguments.cache or cache), "TRITON_CACHE_DIR": f"{cache}/triton"}
         for size in arguments.sizes:
