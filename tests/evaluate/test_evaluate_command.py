@@ -53,6 +53,11 @@ def test_other_spellings_and_formats_give_the_same_scores(uota, trained_run, sha
         assert "04_hearts = heart" in " ".join(found["notes"]).lower()
 
 
+def test_a_copy_of_the_predictions_serves_as_labels(uota, trained_run):
+    found = scores(uota, trained_run, trained_run / "predictions.csv")
+    assert (found["images"], found["wrong"]) == (54, 0)
+
+
 def test_says_what_was_left_out(uota, trained_run, shapes, tmp_path):
     shutil.copytree(shapes / "heart", tmp_path / "labelled" / "heart")
     (tmp_path / "labelled" / "heart" / "broken.jpg").touch()

@@ -130,8 +130,8 @@ def test_the_ablation_trains_each_combination_and_shares_runs(visda, experiment)
 
 
 def test_the_default_recipe_keeps_its_own_settings(visda, experiment):
-    settings = Run.open(experiment("benchmark", "visda", visda, "--recipe", "anchored")["rows"][1]["run"]).settings
-    assert (settings.recipe, settings.delta_out) == ("anchored", 0.5)
+    settings = Run.open(experiment("oracle", "visda", visda, "--recipe", "anchored")["rows"][1]["run"]).settings
+    assert (settings.recipe, settings.delta_out, settings.omega) == ("anchored", 0.5, 1)
 
 
 def test_sweeps_and_backbones(tmp_path):

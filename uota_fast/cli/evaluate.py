@@ -33,16 +33,13 @@ def evaluate(run: Path, labelled: Path, with_report: bool, **options: Any) -> Re
 
     Images whose label names none of the run's classes should come out unknown.
     """
-    from uota_fast.data.labelled import open_labelled
-
-    images, labels = open_labelled(labelled)
-
     from uota_fast.classifier import load
+    from uota_fast.data.labelled import open_labelled
     from uota_fast.evaluate import evaluation
     from uota_fast.evaluate.report import write_report
 
     classifier = load(run, **options)
-    found = evaluation.evaluate(classifier, images, labels)
+    found = evaluation.evaluate(classifier, *open_labelled(labelled, also_in=classifier.run.root))
     scores = asdict(found.scores)
     lines = [f"{len(found.images):,} images, {found.wrong:,} labelled wrongly"]
     for key, (name, meaning) in _SCORES.items():

@@ -49,8 +49,6 @@ class Experiment:
     def __init__(self, kind: str, dataset: str, data: Sequence[Path], out: Path, options: dict[str, Any]) -> None:
         self.kind, self.dataset, self.out, self.options = kind, dataset, out, options
         self.protocol = protocol = PROTOCOLS[dataset]
-        if kind in ("oracle", "distances") and options["recipe"] != "paper":
-            raise UotaError(f"The {kind} experiment reads the paper's class probabilities; leave out --recipe.")
         self.domains = {name: open_labelled(source) for name, source in find_domains(protocol, data).items()}
         # The classes of all domains together: DomainNet's paintings lack one.
         spellings = {fold(name): name for _, labels in self.domains.values() for name in sorted(set(labels.values()))}

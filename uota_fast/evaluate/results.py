@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from uota_fast.active.results import markdown
+
 
 def results_table(rows: Sequence[Mapping[str, Any]], measure: str, digits: int = 1) -> str:
     """A line for each trial, a column for each domain and their mean. The paper's figures follow ours in brackets."""
@@ -20,8 +22,5 @@ def results_table(rows: Sequence[Mapping[str, Any]], measure: str, digits: int =
         ours, theirs = mean(pooled, measure) or "-", mean(pooled, f"paper_{measure}")
         return f"{ours} ({theirs})" if theirs else ours
 
-    table = [[*varying, measure.upper(), *domains, "mean"]]
-    table += [[*key, *(cell([row]) for row in line), cell(line)] for key, line in lines.items()]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    table.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in table)
+    table = [[*key, *(cell([row]) for row in line), cell(line)] for key, line in lines.items()]
+    return markdown([*varying, measure.upper(), *domains, "mean"], table)
