@@ -168,4 +168,5 @@ def test_the_table_sets_the_papers_figures_beside_ours():
         for domain, hos in (("webcam", 50), ("dslr", 60), ("mine", 70))
     ]
     assert results_table(rows[:2], "hos").splitlines()[2] == "| UOTA | 50.0 (87.2) | 60.0 (88.6) | 55.0 (87.9) |"
+    assert results_table(rows[:1], "hos").splitlines()[2] == "| UOTA | 50.0 (87.2) |"
     assert results_table(rows, "hos").splitlines()[2].endswith("| 70.0 | 60.0 |")

@@ -23,4 +23,5 @@ def results_table(rows: Sequence[Mapping[str, Any]], measure: str, digits: int =
         return f"{ours} ({theirs})" if theirs else ours
 
     table = [[*key, *(cell([row]) for row in line), cell(line)] for key, line in lines.items()]
-    return markdown([*varying, measure.upper(), *domains, "mean"], table)
+    header = [*varying, measure.upper(), *domains] + ["mean"] * (len(domains) > 1)
+    return markdown(header, [cells[: len(header)] for cells in table])
