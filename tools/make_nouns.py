@@ -26,8 +26,8 @@ PERSON = 18
 PEOPLE = "person man woman child baby boy girl crowd face hand foot eye ear mouth nose hair brain skull skeleton tooth"
 # Common in real folders, and missing from WordNet's things.
 OTHERS = "screenshot selfie smartphone drone logo text document receipt chart diagram map sign landscape sunset sky"
-RUDE = """ass bitch boob booby butt chink cock coon cracker cunt dick dike dildo dyke fag faggot gook gypsy jap jew jew's
-kaffir negro nigger pecker piss poop prick pussy redskin shit spook squaw tit wop"""
+RUDE = """ass bitch boob booby butt chink cock coon cracker cunt dick dike dildo dyke fag faggot gook gypsy jap jew
+jew's kaffir negro nigger pecker piss poop prick pussy redskin shit spook squaw tit wop"""
 MAX_TOKENS = 4
 
 encode = cache(SimpleTokenizer().encode)

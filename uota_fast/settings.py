@@ -10,6 +10,7 @@ TERMS = ("in", "out", "contrast")
 # Steps, batch size and learning rate. The anchored head's are its own module's.
 _SCHEDULES = {
     ("anchored", "blocks"): (400, 32, 1e-4),
+    ("anchored", "head"): (400, 64, 1e-3),
     ("paper", "blocks"): (5000, 32, 1e-5),
     ("paper", "head"): (5000, 32, 1e-5),
 }

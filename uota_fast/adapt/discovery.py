@@ -6,37 +6,45 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from uota_fast.adapt.evidence import Reading, log_odds, read
-from uota_fast.adapt.mixture import cover, settle, trust
+from uota_fast.adapt.evidence import Reading, in_family, log_odds, read
+from uota_fast.adapt.mixture import cover, settle, trust, with_strays
 from uota_fast.adapt.survey import CHUNK, Survey, distinct_rows, survey
 from uota_fast.adapt.texts import Texts
-from uota_fast.ops import ANCHOR_FREE
+from uota_fast.ops import ANCHOR_FREE, classify
 
 SAMPLE, MAX_SAMPLE, SAMPLE_PER_CONCEPT = 4096, 16384, 16
-MAX_CONCEPTS = 2048
-SCOUTS = 16
-P = dict(tw=2, least=6, cavg=0.5, lim=100, rel=0, half=100, stray=3, sure=0.8)
+SCOUTS = 16  # best matches of each concept that join the sample
+MAX_CONCEPTS = 2048  # past this, only the likeliest get anchors
+MAX_RIVALS = 200
+RIVAL_GAIN = 6.0  # what two images that it suits best would give
+SURE = 0.9
+LEAN = 0.3  # how far a column moves from its text towards its images
 
 
 class Discovery(NamedTuple):
     anchors: Tensor  # [N] a row of `columns`, or ANCHOR_FREE. A row past the classes means surely unknown.
-    columns: Tensor  # [classes + backgrounds, D]: the classes, the things to reject, then rival nouns
+    columns: Tensor  # [classes + backgrounds, D]: the classes, the things to reject, the rival nouns, the strays
 
 
 def discover(embeddings: Tensor, texts: Texts, *, seed: int) -> Discovery:
     surveyed = survey(embeddings[sample_rows(embeddings, texts, seed)], texts.nouns.covariance)
-    present = _likely_concepts(surveyed.images, texts)
-    reading, likely = read(surveyed, texts.nouns), texts.only(present)
-    posterior, rivals = assign(surveyed, reading, likely)
-    strays = F.normalize(texts.nouns.embeddings.mean(0, keepdim=True), dim=1)
-    columns = torch.cat([texts.prototypes(), texts.nouns.embeddings[reading.nouns[rivals]], strays])
-    column_of_group = torch.cat([present, torch.arange(len(texts.concepts), len(columns))])
+    likely = _likely_concepts(surveyed.images, texts)
+    reading, shortlist, nouns = read(surveyed, texts.nouns), texts.only(likely), texts.nouns.embeddings
+    posterior, rivals = assign(surveyed, reading, shortlist)
 
-    best_class, label = posterior[:, : likely.classes].max(1)
-    unknown = posterior[:, likely.classes :]
-    group = torch.where(unknown.sum(1) > 0.5, likely.classes + unknown.argmax(1), label)
-    sure = torch.maximum(best_class, unknown.sum(1)) > P["sure"]
-    return Discovery(surveyed.extend(embeddings, torch.where(sure, column_of_group[group], ANCHOR_FREE)), columns)
+    # The mean noun is "a photo of a thing": it wins where no particular text fits.
+    columns = torch.cat([texts.prototypes(), nouns[reading.nouns[rivals]], F.normalize(nouns.mean(0), dim=0)[None]])
+    column_of_group = torch.cat([likely, torch.arange(len(texts.concepts), len(columns))])
+    columns.index_add_(0, column_of_group[:-1], LEAN * _offsets(surveyed, posterior[:, :-1]))
+
+    background = posterior[:, shortlist.classes :]
+    peak, group = posterior.max(1)
+    labels = torch.where((peak > SURE) | (background.sum(1) > SURE), column_of_group[group], ANCHOR_FREE)
+    anchors = surveyed.extend(embeddings, labels)
+    if len(likely) < len(texts.concepts):
+        best = torch.cat([classify(chunk.float(), texts.names, 1.0)[0] for chunk in embeddings.split(CHUNK)])
+        anchors[~torch.isin(texts.owners[best], likely)] = ANCHOR_FREE
+    return Discovery(anchors, F.normalize(columns, dim=1))
 
 
 def sample_rows(embeddings: Tensor, texts: Texts, seed: int) -> Tensor:
@@ -61,12 +69,23 @@ def _likely_concepts(images: Tensor, texts: Texts) -> Tensor:
 
 
 def assign(surveyed: Survey, reading: Reading, texts: Texts) -> tuple[Tensor, Tensor]:
+    """The posterior over the concepts, the rivals and the strays; and the rivals, as columns of the reading."""
     odds = log_odds(surveyed, reading, texts)
     known = odds.logsumexp(1, keepdim=True)
-    rivals = cover(reading.logits, (-known[:, 0]).sigmoid(), max(P["rel"] * len(odds), P["least"]), P["lim"])
-    stray = reading.logits.amax(1, keepdim=True) - P["stray"]
-    rival_prior = torch.cat([reading.logits[:, rivals], stray], 1).log_softmax(1)
+    same_words = (texts.nouns.embeddings[reading.nouns] @ texts.names.T).amax(1) > 0.99
+    foreign = reading.logits.masked_fill(same_words | in_family(reading, texts).any(0), -1e4)
+    rivals = cover(foreign, (-known[:, 0]).sigmoid(), RIVAL_GAIN, MAX_RIVALS)
+    background = with_strays(reading.logits, rivals).log_softmax(1)
+
+    # A first mixture, led by looks, lets each group pool its evidence; the second gives the texts more say.
     weight = trust(len(odds))
-    groups = settle(surveyed.features, torch.cat([odds, rival_prior], 1), 2 * weight)
-    odds = odds + weight * P["cavg"] * (groups @ (groups.T @ known / (groups.sum(0)[:, None] + 1e-6)) - known)
-    return settle(surveyed.features, torch.cat([P["tw"] * odds, rival_prior], 1), weight), rivals
+    groups = settle(surveyed.features, torch.cat([odds, background], dim=1), 2 * weight)
+    pooled = groups @ (groups.T @ known / (groups.sum(0)[:, None] + 1e-6))
+    odds = odds + weight * (pooled - known) / 2
+    return settle(surveyed.features, torch.cat([2 * odds, background], dim=1), weight), rivals
+
+
+def _offsets(surveyed: Survey, posterior: Tensor) -> Tensor:
+    """For each group, its distance from the mean, in the direction that tells it apart under the metric."""
+    offsets = posterior.T @ (surveyed.images - surveyed.mean) / (posterior.sum(0)[:, None] + 2)
+    return F.normalize(offsets @ surveyed.metric @ surveyed.metric.T, dim=1) * offsets.norm(dim=1, keepdim=True)

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 REACH = 3.0  # a noun starts to explain an image this many logits below the image's best noun
-LOOKS = 30.0
-SHRINK = 0.5
-ROUNDS = 5
-FLOOR = 0.6
+LOOKS = 35.0  # turns the cosine to a group's centre into a logit
+SHRINK = 0.5  # pulls the centre of a small group towards nothing
+ORDINARY = 0.6  # a likeness below this share of the usual one is no evidence of belonging
+FEW = 4  # a group with fewer images has no look of its own
 HALF_TRUST = 130
+ROUNDS = 5
 
 
 def cover(logits: Tensor, weights: Tensor, least: float, limit: int) -> Tensor:
@@ -31,18 +32,27 @@ def trust(images: int) -> float:
     return images**2 / (images**2 + HALF_TRUST**2)
 
 
-def settle(features: Tensor, prior: Tensor, weight: float) -> Tensor:
-    """The posterior [n, groups] of a mixture over unit features, given each row's prior logits.
+def with_strays(logits: Tensor, chosen: Tensor) -> Tensor:
+    """The chosen columns, and a last one for the images that none of them explains."""
+    return torch.cat([logits[:, chosen], logits.amax(1, keepdim=True) - REACH], dim=1)
 
-    A row is compared with its group's centre without itself, or every stray image would confirm a group of one.
+
+def settle(features: Tensor, prior: Tensor, weight: float) -> Tensor:
+    """The posterior [n, groups] of a mixture over unit features, given prior logits. The last group is the strays.
+
+    A row is compared with its group's centre without itself, or every odd image would confirm a group of one.
+    Looks cannot speak for strays or for tiny groups, so these tie with the best group, up to an ordinary likeness.
     """
     posterior = prior.softmax(1)
     for _ in range(ROUNDS):
+        posterior = posterior.masked_fill(posterior < 1e-12, 0)  # denormal numbers are very slow to multiply
         sums = posterior.T @ features
         products = features @ sums.T
         lengths = (sums.square().sum(1) - 2 * posterior * products + posterior.square()).clamp_min(0).sqrt()
         likeness = (products - posterior) / (lengths + SHRINK)
-        likeness = likeness.clamp_min(FLOOR * likeness.amax(1).median())
+        best = likeness.amax(1, keepdim=True)
+        tie = best.clamp_max(ORDINARY * best.median())
+        likeness = torch.maximum(likeness, tie * (posterior.sum(0) < FEW))
+        likeness[:, -1:] = tie
         posterior = (prior + weight * LOOKS * likeness).softmax(1)
-        posterior = posterior.masked_fill(posterior < 1e-12, 0)  # denormal numbers are very slow to multiply
     return posterior

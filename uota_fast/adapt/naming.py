@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from uota_fast.adapt.discovery import sample_rows
 from uota_fast.adapt.evidence import read
-from uota_fast.adapt.mixture import cover, settle, trust
+from uota_fast.adapt.mixture import cover, settle, trust, with_strays
 from uota_fast.adapt.survey import survey
 from uota_fast.adapt.texts import Texts
 
@@ -25,8 +26,6 @@ def name_images(embeddings: Tensor, texts: Texts, *, seed: int = 0) -> list[str]
     words = [texts.nouns.words[row] for row in reading.nouns.tolist()] + rejects.concepts
     size = len(logits)
     chosen = cover(logits, torch.ones(size), least=max(2.5, min(size / 50, 15)), limit=_MAX_NAMES)
-    group = chosen[settle(surveyed.features, logits[:, chosen], trust(size)).argmax(1)]
-    # An image that its group's name fits badly is one of a kind, and keeps its own.
-    best, own = logits.max(1)
-    names = torch.where(best - logits.gather(1, group[:, None])[:, 0] > 4, own, group)
+    group = settle(surveyed.features, with_strays(logits, chosen), trust(size)).argmax(1)
+    names = torch.where(group < len(chosen), F.pad(chosen, (0, 1))[group], logits.argmax(1))
     return [words[name] for name in surveyed.extend(embeddings, names).tolist()]

@@ -10,11 +10,9 @@ CHUNK = 2048
 DUPLICATE = 0.92  # cosine about the collection's mean, from which two images count as one
 NEIGHBOURS = 10
 ONE_WAY = 0.1  # the weight of a link that is not returned: mostly from a small group to a large one
-ROUNDS = 3
-FLOW = 0.7
-RIDGE = 0.5
-PAIRS = 5
-SMALL = 0.5
+ROUNDS, FLOW = 4, 0.75  # of smoothing, and the share that comes from the neighbours in each
+PAIRS = 5  # neighbours whose differences show what does not matter
+CROWD = 0.04  # the cosine distance within which images share one vote on the mean
 VOTERS = 5
 
 
@@ -47,7 +45,7 @@ class Survey:
 
 def survey(sample: Tensor, noun_covariance: Tensor) -> Survey:
     images = _merge_duplicates(sample.float())
-    mean = images.mean(0)
+    mean = _balanced_mean(images)
     metric = _metric(images - mean, noun_covariance)
     features = F.normalize((images - mean) @ metric, dim=1)
     return Survey(images, mean, metric, features, _links(features))
@@ -62,9 +60,15 @@ def distinct_rows(embeddings: Tensor, generator: torch.Generator) -> Tensor:
     return first[torch.randperm(len(first), generator=generator)]
 
 
+def _balanced_mean(images: Tensor) -> Tensor:
+    """The plain mean would sit inside a group that outnumbers the others, and leave it no direction of its own."""
+    crowds = torch.cat([(chunk @ images.T).sub_(1).div_(CROWD).exp_().sum(1) for chunk in images.split(CHUNK)])
+    return F.normalize(1 / crowds.clamp_min(1), p=1, dim=0) @ images
+
+
 def _merge_duplicates(images: Tensor) -> Tensor:
     """Copies would be each other's only neighbours, and would count as a crowd."""
-    centred = F.normalize(images - images.mean(0), dim=1)
+    centred = F.normalize(images - _balanced_mean(images), dim=1)
     leader = torch.full((len(images),), -1).numpy()
     for start in range(0, len(images), CHUNK):
         for row, alike in enumerate((centred[start : start + CHUNK] @ centred.T > DUPLICATE).numpy(), start):
@@ -84,19 +88,20 @@ def _nearest(features: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def _power(scatter: Tensor, exponent: float, ridge: float) -> Tensor:
     values, vectors = torch.linalg.eigh(scatter / scatter.trace().clamp_min(1e-30))
     values = values.clamp_min(0) / values.mean().clamp_min(1e-30)
-    return ((vectors * (values + ridge) ** exponent) @ vectors.T)
+    return (vectors * (values + ridge) ** exponent) @ vectors.T
 
 
 def _metric(centred: Tensor, noun_covariance: Tensor) -> Tensor:
     """Stretch the directions in which nouns differ; shrink those in which neighbours do: pose, light, background."""
     metric = meaning = _power(noun_covariance, 0.25, 0.0)
     stretched = F.normalize(centred @ meaning, dim=1)
+    ridge = 0.5 + 0.5 * (len(meaning) / len(centred)) ** 2  # among few images, neighbours differ in what they show
     for _ in range(2):
         scatter = torch.zeros_like(meaning)
         for neighbour in _nearest(F.normalize(centred @ metric, dim=1), PAIRS)[1].T[1:]:
             difference = stretched - stretched[neighbour]
             scatter += difference.T @ difference
-        metric = meaning @ _power(scatter, -0.5, RIDGE + SMALL * (len(meaning) / len(centred)) ** 2)
+        metric = meaning @ _power(scatter, -0.5, ridge)
     return metric
 
 

@@ -1,0 +1,55 @@
+"""What the anchored head trains on."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from uota_fast.adapt.discovery import Discovery
+from uota_fast.adapt.survey import CHUNK
+from uota_fast.adapt.texts import Texts
+from uota_fast.ops import ANCHOR_UNKNOWN, classify
+
+JITTER = 0.25  # of the difference between two images, which varies an image only in ways that the collection varies
+STRAY_SHARE = 0.1
+UNRELATED = 0.3  # the cosine about the mean noun below which a noun has nothing to do with a class
+
+
+class HeadBatches:
+    """Anchors and embeddings, as a function of the step. Small groups are drawn more often than their share.
+
+    Each batch ends with imagined strays, the mean image moved towards unrelated nouns. Without them the head would
+    reject only the kinds of unknown that it was trained with.
+    """
+
+    def __init__(self, embeddings: Tensor, texts: Texts, discovery: Discovery, size: int, seed: int) -> None:
+        self.embeddings, self.size, self.seed = embeddings, size, seed
+        self.mean = torch.stack([chunk.float().sum(0) for chunk in embeddings.split(CHUNK)]).sum(0) / len(embeddings)
+        self.stray = len(discovery.columns) - 1
+        self.anchors = discovery.anchors.masked_fill(discovery.anchors == ANCHOR_UNKNOWN, self.stray)
+        _, group, sizes = self.anchors.unique(return_inverse=True, return_counts=True)
+        self.cumulative = sizes[group].double().rsqrt().cumsum(0)
+        self.directions = _unrelated_nouns(texts)
+
+    def __call__(self, step: int) -> tuple[Tensor, Tensor]:
+        random = np.random.default_rng([self.seed, step])
+
+        def pairs(rows: Tensor, count: int) -> Tensor:
+            return rows[torch.from_numpy(random.integers(len(rows), size=(2, count)))].float()
+
+        rows = torch.searchsorted(self.cumulative, torch.from_numpy(random.random(self.size)) * self.cumulative[-1])
+        first, second = pairs(self.embeddings, self.size)
+        batch = self.embeddings[rows].float() + JITTER * (first - second)
+        if len(self.directions):
+            batch = torch.cat([batch, self.mean + pairs(self.directions, round(STRAY_SHARE * self.size)).mean(0)])
+        return F.pad(self.anchors[rows], (0, len(batch) - self.size), value=self.stray), F.normalize(batch, dim=1)
+
+
+def _unrelated_nouns(texts: Texts) -> Tensor:
+    """Unit directions, from the mean noun, of the common nouns that are far from every class."""
+    centre, common = texts.nouns.embeddings.mean(0), texts.nouns.rarity == 0
+    common[[row for family in texts.families[: texts.classes] for row in family]] = False
+    directions = F.normalize(texts.nouns.embeddings[common] - centre, dim=1)
+    names = F.normalize(texts.names[texts.owners < texts.classes] - centre, dim=1)
+    nearest = names[classify(directions, names, 1.0)[0]]
+    return directions[(directions * nearest).sum(1) < UNRELATED]
