@@ -65,7 +65,7 @@ void read_into(py::handle source, T& target) {
   } else {
     static_assert(std::is_same_v<T, cpu::Finish>);
     read_fields(source, target.sums, target.pull_in, target.pull_out, target.upstream_in, target.upstream_out,
-                target.scale, target.gradient, target.slope);
+                target.scale, target.gradient);
   }
 }
 

@@ -89,7 +89,7 @@ struct Workspace {
   float *row_inverse, *column_inverse;
   Pulls row_pulls, column_pulls, self_pulls;
   float *cross_logits, *self_logits;  // [rows, padded(columns)], [rows, padded(rows)]
-  float* units;                       // CPU only: [rows + columns, unit_stride(features)]
+  float* units;  // CPU only: [rows + columns, unit_stride(features)], or the shorter side to classify
   int64_t floats;
 };
 
@@ -141,7 +141,8 @@ static inline Workspace lay_out(const Problem& p, float* memory, bool with_units
   w.self_pulls = pulls(self_tasks(p));
   w.cross_logits = take(rows * padded(columns));
   w.self_logits = take(self_tasks(p) * padded(rows));
-  w.units = take(with_units ? (rows + columns) * unit_stride(p.features) + kPadding : 0);
+  const int64_t units = p.cross != Cross::classify ? rows + columns : rows < columns ? rows : columns;
+  w.units = take(with_units ? units * unit_stride(p.features) + kPadding : 0);
   return w;
 }
 

@@ -13,9 +13,10 @@ BATCHES, CLASSES = [64, 128, 256, 512, 1024], [128, 512, 2048, 8192, 32768]
 LADDERS = {
     "nt_xent by B": [("nt_xent", batch, 10) for batch in BATCHES],
     "clip_loss by B": [("clip_loss", 2 * batch, 10) for batch in BATCHES],
-    "open_set_loss by B": [("open_set_loss", 2 * batch, 100) for batch in BATCHES],
+    "open_set_loss by B": [("open_set_loss", 4 * batch, 100) for batch in BATCHES],
     "open_set_loss by K": [("open_set_loss", 32, classes) for classes in CLASSES],
-    "classify by B": [("classify", 8 * batch, 100) for batch in BATCHES],
+    "open_set_loss by both": [("open_set_loss", batch, 2 * batch) for batch in BATCHES],
+    "classify by K": [("classify", 2048, classes // 2) for classes in BATCHES],
 }
 SETTINGS = [("cpu", ""), *[("cuda", ""), ("cuda", " + graph")] * torch.cuda.is_available()]
 
@@ -29,7 +30,7 @@ def test_crossover(monkeypatch, capsys, ladder, device, graph):
         inputs, seconds = inputs_of(case), []
         rows, contrast = batch * (2 if op in ("nt_xent", "open_set_loss") else 1), op == "nt_xent"
         columns = {"nt_xent": 0, "clip_loss": batch}.get(op, classes)
-        auto_is_whole = backends.is_whole(backends.choose("auto", inputs[0], rows, columns, contrast))
+        auto_is_whole = backends.is_whole(backends.choose("auto", inputs[0], rows, columns, contrast, op == "classify"))
         for name, limit in [("native", 1 << 40), ("native" if device == "cpu" else "triton", 0)]:
             with monkeypatch.context() as patch:
                 patch.setattr(backends, "WHOLE_ON_CPU", (limit, limit))

@@ -34,7 +34,6 @@ struct Finish {
   const float *pull_in, *pull_out;  // [rows], or null for 1 and 0
   float upstream_in, upstream_out, scale;
   Rows gradient;
-  float* slope;  // [rows]: the derivative by the scale
 };
 
 struct Kernels {
@@ -47,7 +46,7 @@ struct Kernels {
   void (*classify_strip)(const Strip&, float scale, int64_t* label, float* confidence, int threads);
   void (*open_set_strip)(const Strip&, float scale, const Rule&, float* lessons, int all_rows, int threads);
   void (*rest_strip)(const Strip&, float scale, const Pairing&, int threads);
-  void (*weigh_strip)(const Strip&, float scale, const Pairing&, int threads);
+  void (*weigh_strip)(const Strip&, float scale, const Pairing&, float* slopes, int threads);
   void (*finish)(const Units&, const Finish&, int threads);
 };
 

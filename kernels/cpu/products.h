@@ -8,7 +8,7 @@ namespace {
 
 // Both tiles keep twelve accumulators, which fills AVX2's sixteen registers.
 constexpr int kDotRows = 4, kDotColumns = 3;
-constexpr int kMixRows = 6, kMixVectors = 2;
+constexpr int kMixRows = 6, kMixVectors = 2, kMixFeatures = kMixVectors * kLanes;
 constexpr int kPanel = 96;  // columns that stay in the second-level cache
 
 __attribute__((noinline)) void dot_tile(const float* const* rows, const float* const* columns, int length,
@@ -35,35 +35,56 @@ __attribute__((noinline)) void dot_tile(const float* const* rows, const float* c
   }
 }
 
-// Shares its work among the enclosing team of threads, and does not wait for them.
-inline void compute_logits(const float* rows, int row_count, const float* columns, int column_count, int features,
-                           float scale, float* logits) {
-  const bool symmetric = rows == columns;
-  const int64_t stride = unit_stride(features), logit_stride = padded(column_count);
-  const int groups = (row_count + kDotRows - 1) / kDotRows, panels = (column_count + kPanel - 1) / kPanel;
-#pragma omp for schedule(static, 1) nowait
-  for (int task = 0; task < groups * panels; ++task) {
-    const int top = task % groups * kDotRows, panel = task / groups * kPanel;
-    const float *row[kDotRows], *column[kDotColumns];
-    for (int i = 0; i < kDotRows; ++i) row[i] = rows + least(top + i, row_count - 1) * stride;
-    for (int left = panel; left < least(panel + kPanel, column_count); left += kDotColumns) {
-      if (symmetric && left + kDotColumns <= top) continue;
-      for (int j = 0; j < kDotColumns; ++j) column[j] = columns + least(left + j, column_count - 1) * stride;
-      float dots[kDotRows][kDotColumns];
-      dot_tile(row, column, padded(features), dots);
-      for (int i = top; i < least(top + kDotRows, row_count); ++i) {
-        for (int j = left; j < least(left + kDotColumns, column_count); ++j) {
-          if (symmetric && j < i) continue;
-          const float logit = symmetric && i == j ? kAbsent : scale * dots[i - top][j - left];
-          logits[i * logit_stride + j] = logit;
-          if (symmetric) logits[j * logit_stride + i] = logit;
-        }
+struct Product {
+  const float *rows, *columns;  // units; the same for logits of the rows among themselves
+  int row_count, column_count, features;
+  float scale;
+  float* logits;
+  int64_t logit_stride;
+
+  int tasks() const { return groups() * ((column_count + kPanel - 1) / kPanel); }
+  int groups() const { return (row_count + kDotRows - 1) / kDotRows; }
+};
+
+// One group of rows against one panel of columns.
+inline void compute_logits(const Product& p, int task) {
+  const bool symmetric = p.rows == p.columns;
+  const int64_t stride = unit_stride(p.features);
+  const int top = task % p.groups() * kDotRows, panel = task / p.groups() * kPanel;
+  const float *row[kDotRows], *column[kDotColumns];
+  for (int i = 0; i < kDotRows; ++i) row[i] = p.rows + least(top + i, p.row_count - 1) * stride;
+  for (int left = panel; left < least(panel + kPanel, p.column_count); left += kDotColumns) {
+    if (symmetric && left + kDotColumns <= top) continue;
+    for (int j = 0; j < kDotColumns; ++j) column[j] = p.columns + least(left + j, p.column_count - 1) * stride;
+    float dots[kDotRows][kDotColumns];
+    dot_tile(row, column, padded(p.features), dots);
+    for (int i = top; i < least(top + kDotRows, p.row_count); ++i) {
+      for (int j = left; j < least(left + kDotColumns, p.column_count); ++j) {
+        if (symmetric && j < i) continue;
+        const float logit = symmetric && i == j ? kAbsent : p.scale * dots[i - top][j - left];
+        p.logits[i * p.logit_stride + j] = logit;
+        if (symmetric) p.logits[j * p.logit_stride + i] = logit;
       }
     }
   }
 }
 
-// result[i] += the sum over j of weights[j][i] * units[j], for kMixVectors vectors of features.
+// Shares its work among the enclosing team of threads, and does not wait for them.
+inline void compute_logits(const Product& p) {
+  if (p.rows == p.columns) {  // A triangle is dealt out in turns.
+#pragma omp for schedule(static, 1) nowait
+    for (int task = 0; task < p.tasks(); ++task) compute_logits(p, task);
+    return;
+  }
+  // Each thread takes the rows that it prepared, which are in its own cache.
+  for (int first = 0; first < p.tasks(); first += p.groups()) {
+#pragma omp for schedule(static) nowait
+    for (int task = first; task < first + p.groups(); ++task) compute_logits(p, task);
+  }
+}
+
+// result[i] = the sum over j of weights[j][i] * units[j], for kMixFeatures features; += if kAdd.
+template <bool kAdd>
 __attribute__((noinline)) void mix_tile(const float* weights, const float* units, int count, int64_t stride,
                                         Floats (&result)[kMixRows][kMixVectors]) {
   Floats sums[kMixRows][kMixVectors] = {};
@@ -80,7 +101,7 @@ __attribute__((noinline)) void mix_tile(const float* weights, const float* units
 #pragma GCC unroll 8
   for (int i = 0; i < kMixRows; ++i) {
 #pragma GCC unroll 8
-    for (int v = 0; v < kMixVectors; ++v) result[i][v] += sums[i][v];
+    for (int v = 0; v < kMixVectors; ++v) result[i][v] = kAdd ? result[i][v] + sums[i][v] : sums[i][v];
   }
 }
 

@@ -35,7 +35,7 @@ void classify_strip(const Strip& strip, float scale, int64_t* label, float* sure
   }
 }
 
-// Turns dot products into directions, and fills `lessons`: [loss_in, loss_out, pull_in, pull_out] by all_rows.
+// Turns dot products into directions, and fills `lessons`: two losses, pulls and slopes by all_rows.
 void open_set_strip(const Strip& strip, float scale, const Rule& rule, float* lessons, int all_rows, int threads) {
 #pragma omp parallel for schedule(static) num_threads(strip_threads(strip, threads))
   for (int i = 0; i < strip.rows; i += 2) {
@@ -45,8 +45,9 @@ void open_set_strip(const Strip& strip, float scale, const Rule& rule, float* le
     for (int view = 0; view < 2; ++view) {
       const Split& split = pair[view].split;
       const Lesson& lesson = pair[view].lesson;
-      const float found[] = {lesson.loss_in, lesson.loss_out, lesson.pull_in, lesson.pull_out};
-      for (int64_t k = 0; k < 4; ++k) lessons[k * all_rows + strip.start + i + view] = found[k];
+      const float found[] = {lesson.loss_in,  lesson.loss_out, lesson.pull_in,
+                             lesson.pull_out, lesson.slope_in, lesson.slope_out};
+      for (int64_t k = 0; k < 6; ++k) lessons[k * all_rows + strip.start + i + view] = found[k];
       float* logits = row_of(strip, i + view);
       for (int j = 0; j < strip.columns; j += kLanes) {
         store(logits + j, flushed(direction(lanes_from(j) == split.label, exp(load(logits + j) - split.rest))));
@@ -100,7 +101,7 @@ void rest_strip(const Strip& strip, float scale, const Pairing& pairing, int thr
 
 // Turns dot products into the loss's derivatives by the logits. By now the rests include the labels.
 // For a strip kept from rest_strip, the scale is 1.
-void weigh_strip(const Strip& strip, float scale, const Pairing& pairing, int threads) {
+void weigh_strip(const Strip& strip, float scale, const Pairing& pairing, float* slopes, int threads) {
   const float* column_total = pairing.column_rest + strip.first_column;
   const float* column_pull = pairing.column_pull + strip.first_column;
 #pragma omp parallel for schedule(static) num_threads(strip_threads(strip, threads))
@@ -109,14 +110,23 @@ void weigh_strip(const Strip& strip, float scale, const Pairing& pairing, int th
     const float total = pairing.row_rest[strip.start + i], pull = pairing.row_pull[strip.start + i];
     const int label = label_in(strip, pairing, i), columns = strip.columns;
     const bool both_ways = pairing.both_ways;
+    const int first_new = first_new_column(strip, pairing);
+    logits[label] = kAbsent;
+    if (pairing.contrast) logits[i] = kAbsent;
+    Floats slope{};
     for (int j = 0; j < columns; j += kLanes) {
       const Floats logit = load(logits + j);
       Floats weight = exp(logit - total);
-      if (both_ways) weight += exp(logit - load(column_total + j));
+      slope += weight * (logit - total);
+      if (both_ways) {
+        const Floats below = logit - load(column_total + j), other = exp(below);
+        slope += lanes_from(j) >= first_new ? other * below : splat(0.f);
+        weight += other;
+      }
       store(logits + j, flushed(weight));
     }
+    slopes[i] = sum(slope);
     logits[label] = -pull - (both_ways ? column_pull[label] : 0.f);
-    if (pairing.contrast) logits[i] = 0.f;
   }
 }
 
@@ -131,7 +141,6 @@ void finish(const Units& units, const Finish& job, int threads) {
                                    : job.upstream_in;
     Floats dots{};
     for (int at = 0; at < features; at += kLanes) dots += load(unit + at) * read_row(sums, Dtype::f32, at, features);
-    job.slope[row] = pull * sum(dots);
     const float along = units.normalise ? sum(dots) : 0.f, factor = pull * job.scale * units.inverse[row];
     char* gradient = row_address(job.gradient, row);
     for (int at = 0; at < features; at += kLanes) {

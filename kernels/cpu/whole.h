@@ -1,6 +1,8 @@
 // A small problem in one call forwards and one backwards, with all its logits in the workspace.
 #pragma once
 
+#include <new>
+
 #include "cpu/products.h"
 
 #ifdef _OPENMP
@@ -10,12 +12,16 @@
 namespace uota::cpu {
 namespace {
 
+// Aligned to cache lines, which a vector then never straddles.
 class Scratch {
  public:
-  explicit Scratch(int64_t floats) : values(new float[floats]) {}
+  explicit Scratch(int64_t floats) : values(static_cast<float*>(operator new(floats * sizeof(float), kAlignment))) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() { delete[] values; }
+  ~Scratch() { operator delete(values, kAlignment); }
   float* const values;
+
+ private:
+  static constexpr std::align_val_t kAlignment{kPadding * sizeof(float)};
 };
 
 inline float* column_units(const Problem& p, const Workspace& w) {
@@ -37,7 +43,7 @@ inline void judge_match(const float* logits, int count, int label, const Pulls& 
 }
 
 // Shares its work among the enclosing team of threads.
-inline void judge_rows(const Problem& p, const Rule& rule, const Results& results, const Workspace& w) {
+inline void judge_rows(const Problem& p, const Rule& rule, const Workspace& w) {
   const int rows = p.rows.count, columns = p.columns.count, step = p.cross == Cross::open_set ? 2 : 1;
   auto shares = [&](int task) { return w.shares + int64_t{2} * kParts * task; };
 #pragma omp for schedule(static) nowait
@@ -50,10 +56,6 @@ inline void judge_rows(const Problem& p, const Rule& rule, const Results& result
         remember(w.row_pulls, row + view, pair[view].split, pair[view].lesson);
         share(shares(row + view), pair[view].lesson, false);
       }
-    } else if (p.cross == Cross::classify) {
-      const Split peak = split_at_peak(logits, columns);
-      results.label[row] = peak.label;
-      results.confidence[row] = confidence(peak);
     } else {
       judge_match(logits, columns, row + p.offset, w.row_pulls, row, shares(row), false);
     }
@@ -88,7 +90,52 @@ inline int64_t work_in(const Problem& p) {
   return (rows * (columns + self_tasks(p)) + kWorkPerPass * (rows + columns)) * p.features;
 }
 
+// With no backward pass to keep units for, the longer side goes through the cache a few rows at a time.
+inline void classify(const Problem& p, const Results& results, const Workspace& w, int threads) {
+  constexpr int kPassing = kDotRows * kDotColumns;
+  const int rows = p.rows.count, columns = p.columns.count;
+  const bool rows_pass = rows >= columns;
+  const Rows &kept = rows_pass ? p.columns : p.rows, &passing = rows_pass ? p.rows : p.columns;
+  const int64_t stride = padded(columns);
+#pragma omp parallel num_threads(threads_for(work_in(p), threads))
+  {
+#pragma omp for schedule(static)
+    for (int row = 0; row < kept.count; ++row) prepare_row(kept, row, {w.units, w.row_inverse, p.features, true});
+    const Scratch units(kPassing * unit_stride(p.features));
+#pragma omp for schedule(static)
+    for (int first = 0; first < passing.count; first += kPassing) {
+      const Rows some{row_address(passing, first),
+                      nullptr,
+                      passing.first_stride,
+                      0,
+                      least(kPassing, passing.count - first),
+                      passing.dtype};
+      float inverse[kPassing];
+      for (int row = 0; row < some.count; ++row) prepare_row(some, row, {units.values, inverse, p.features, true});
+      const Product product = rows_pass ? Product{units.values,
+                                                  w.units,
+                                                  some.count,
+                                                  columns,
+                                                  p.features,
+                                                  read(p.scale),
+                                                  w.cross_logits + first * stride,
+                                                  stride}
+                                        : Product{w.units,       units.values,           rows,  some.count, p.features,
+                                                  read(p.scale), w.cross_logits + first, stride};
+      for (int task = 0; task < product.tasks(); ++task) compute_logits(product, task);
+    }
+#pragma omp for schedule(static) nowait
+    for (int row = 0; row < rows; ++row) {
+      pad(w.cross_logits + row * stride, columns);
+      const Split peak = split_at_peak(w.cross_logits + row * stride, columns);
+      results.label[row] = peak.label;
+      results.confidence[row] = confidence(peak);
+    }
+  }
+}
+
 void forward(const Problem& p, const Rule& rule, const Results& results, const Workspace& w, int threads) {
+  if (p.cross == Cross::classify) return classify(p, results, w, threads);
   const int rows = p.rows.count, columns = p.columns.count;
   const Units row_set{w.units, w.row_inverse, p.features, p.normalise};
   const Units column_set{column_units(p, w), w.column_inverse, p.features, p.normalise};
@@ -105,12 +152,13 @@ void forward(const Problem& p, const Rule& rule, const Results& results, const W
     }
 #pragma omp for schedule(static)
     for (int column = 0; column < columns; ++column) prepare_row(p.columns, column, column_set);
-    compute_logits(w.units, rows, column_set.values, columns, p.features, read(p.scale), w.cross_logits);
-    if (p.contrast) compute_logits(w.units, rows, w.units, rows, p.features, 1.f / read(p.temperature), w.self_logits);
+    compute_logits(
+        {w.units, column_set.values, rows, columns, p.features, read(p.scale), w.cross_logits, padded(columns)});
+    compute_logits(
+        {w.units, w.units, self_tasks(p), rows, p.features, 1.f / read(p.temperature), w.self_logits, padded(rows)});
 #pragma omp barrier
-    judge_rows(p, rule, results, w);
+    judge_rows(p, rule, w);
   }
-  if (p.cross == Cross::classify) return;
   float summed[2 * kParts];
   for (int i = 0; i < 2 * kParts; ++i) {
     double total = 0;
@@ -151,10 +199,34 @@ inline float weigh(const Term& term, int row, const float* logits, float* weight
   return sum(along);
 }
 
+// One tile of a gradient, from row `top` and feature `at` on.
+UOTA_SHARED void mix_into(const Rows& target, const Units& own, int top, int at, const float* weights,
+                          const float* along, const float* sources, int count) {
+  const int features = own.features;
+  const int64_t stride = unit_stride(features);
+  // A row shorter than the tile is followed by other memory of the workspace; a longer one overlaps itself.
+  const int from = at > 0 ? least(at, padded(features) - kMixFeatures) : 0;
+  Floats sums[kMixRows][kMixVectors];
+  mix_tile<false>(weights, sources + from, least(kLongestSum, count), stride, sums);
+  for (int64_t first = kLongestSum; first < count; first += kLongestSum) {
+    mix_tile<true>(weights + first * kMixRows, sources + first * stride + from, least(kLongestSum, count - first),
+                   stride, sums);
+  }
+  for (int i = 0; i < least(kMixRows, target.count - top); ++i) {
+    char* gradient = row_address(target, top + i);
+    const float inverse = own.inverse[top + i], component = along[i];
+    for (int v = 0; v < kMixVectors; ++v) {
+      const Floats unit = load(own.values + (top + i) * stride + from + v * kLanes);
+      write_row(gradient, target.dtype, from + v * kLanes, features, (sums[i][v] - unit * component) * inverse);
+    }
+  }
+}
+
 // The gradient of `target`, as a mix of the `count` rows at `sources`. Shares its work among the team of threads.
 template <class Weigh>
-void mix(const Rows& target, const Units& own, const float* sources, int count, Weigh weigh_row) {
-  constexpr int kMostGroups = 8;  // of kMixRows rows, which take turns at one panel of the sources
+void mix(const Rows target, const Units own, const float* sources, int count, Weigh weigh_row) {
+  constexpr int kMostGroups = 8;  // of kMixRows rows, which take turns at one band of the sources
+  constexpr int kBandFloats = 48 << 10;
   int team = 1;
 #ifdef _OPENMP
   team = omp_get_num_threads();
@@ -163,7 +235,9 @@ void mix(const Rows& target, const Units& own, const float* sources, int count, 
   const int all_groups = (target.count + kMixRows - 1) / kMixRows;
   const int turns = (all_groups + team * kMostGroups - 1) / (team * kMostGroups) * team;
   const int features = own.features;
-  const int64_t stride = unit_stride(features), group_size = int64_t{count} * kMixRows;
+  const int64_t group_size = int64_t{count} * kMixRows;
+  // Writing along rows keeps a core's prefetcher out of the next core's rows. A band of the sources fits its cache.
+  const int band = (kBandFloats / kMixFeatures / count + 1) * kMixFeatures;
   const Scratch weights(group_size * kMostGroups);
 #pragma omp for schedule(static) nowait
   for (int turn = 0; turn < turns; ++turn) {
@@ -175,22 +249,11 @@ void mix(const Rows& target, const Units& own, const float* sources, int count, 
           weigh_row(least(top + i, target.count - 1), weights.values + i / kMixRows * group_size + i % kMixRows);
       along[i] = own.normalise ? component : 0.f;
     }
-    for (int at = 0; at < features; at += kMixVectors * kLanes) {
-      // A row shorter than the tile is followed by other memory of the workspace; a longer one overlaps itself.
-      const int from = at > 0 ? least(at, padded(features) - kMixVectors * kLanes) : 0;
+    for (int left = 0; left < features; left += band) {
       for (int group = 0; group < height; group += kMixRows) {
-        Floats sums[kMixRows][kMixVectors] = {};
-        for (int64_t first = 0; first < count; first += kLongestSum) {
-          mix_tile(weights.values + group * int64_t{count} + first * kMixRows, sources + first * stride + from,
-                   least(kLongestSum, count - first), stride, sums);
-        }
-        for (int i = 0; i < least(kMixRows, target.count - top - group); ++i) {
-          const int row = top + group + i;
-          for (int v = 0; v < kMixVectors; ++v) {
-            const Floats unit = load(own.values + row * stride + from + v * kLanes);
-            const Floats value = (sums[i][v] - unit * along[group + i]) * own.inverse[row];
-            write_row(row_address(target, row), target.dtype, from + v * kLanes, features, value);
-          }
+        for (int at = left; at < least(left + band, features); at += kMixFeatures) {
+          mix_into(target, own, top + group, at, weights.values + group * int64_t{count}, along + group, sources,
+                   count);
         }
       }
     }

@@ -27,14 +27,15 @@ def run_every_op(batch, classes, dtype):
     view1, view2, text, engine = empty(batch, 768), empty(batch, 768), empty(classes, 768), Strips(tiles)
     threshold, counts = empty(classes, dtype=torch.float32), empty(2, classes, dtype=torch.int64)
     rule = Rule(threshold, threshold, 0.95, 0.5, empty(batch, dtype=torch.int64), counts)
+    learned = empty(dtype=torch.float32)
     for task, *inputs in [
-        (Task(OPEN_SET, rule=rule), view1, view2, text),
-        (Task(OPEN_SET, rule=rule._replace(anchors=None)), view1, view2, text.detach()),
-        (Task(NONE, contrast=True), view1, view2, None),
-        (Task(BOTH_WAYS), view1, None, view2),
-        (Task(ONE_WAY, normalise=False, offset=batch), view1, None, empty(2 * batch, 768)),
+        (Task(OPEN_SET, rule=rule), view1, view2, text, learned, 1.0),
+        (Task(OPEN_SET, rule=rule._replace(anchors=None)), view1, view2, text.detach(), 100.0, 1.0),
+        (Task(NONE, contrast=True), view1, view2, None, 1.0, 0.01),
+        (Task(BOTH_WAYS), view1, None, view2, learned, 1.0),
+        (Task(ONE_WAY, normalise=False, offset=batch), view1, None, empty(2 * batch, 768), learned, 1.0),
     ]:
-        sum(Fused.apply(engine, task, *inputs, 100.0, 0.01)).backward()
+        sum(Fused.apply(engine, task, *inputs)).backward()
     engine.classify(Task(CLASSIFY), view1, text, 100.0)
 
 
@@ -54,10 +55,10 @@ def kernels_for(architecture, dtype):
         )
     )
     with patch.object(triton.JITFunction, "run", compile_only):
-        for classes in (1000, 21841):
-            run_every_op(4096, classes, dtype)
+        for classes in (1000, 3000):  # Directions are in half precision for the first, and fp32 for the second.
+            run_every_op(512, classes, dtype)
         first = len(compiled)
-        for batch, classes in [(1, 1), (4001, 16), (65536, 100_000)]:
+        for batch, classes in [(1, 1), (4001, 16), (8200, 21888)]:
             run_every_op(batch, classes, dtype)
     assert len(compiled) == first, "a new batch size or number of classes compiled a new kernel"
     return compiled.values()

@@ -68,6 +68,10 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(tiles, "STRIP_BYTES", 1 << 17)
         monkeypatch.setattr(tiles, "PAIRED_STRIP_BYTES", 1 << 17)
         monkeypatch.setattr(strips, "_FEW_CLASSES", 100)
+    if kind == "triton interpreted" and "ragged" not in request.node.name:
+        # The interpreter's time goes by the number of programs, so most tests give each program more rows.
+        for name in ("embeddings.ROWS", "open_set.JUDGED_ROWS", "open_set.SCALED_ROWS", "paired.MERGED"):
+            monkeypatch.setattr(f"uota_fast.ops.triton.{name}", tiles.core.tl.constexpr(64))
     if "16 lanes" in kind or kind == "cuda emulated":
         for user in (native, cpu_tiles):
             monkeypatch.setattr(user, "_native", request.getfixturevalue("emulated"))

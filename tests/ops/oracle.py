@@ -120,7 +120,7 @@ def assert_right(op, given, backend, **options):
         if plain_error == plain_error:  # not NaN
             assert error <= 2 * plain_error + floor, f"{op}: {name} is off by {error:.3g}, PyTorch by {plain_error:.3g}"
         # In half precision PyTorch's logits are so rough that the rule above would pass almost anything.
-        if given.text.dtype == given.view1.dtype and name not in ("d scale", "d temperature"):
+        if given.text.dtype == given.view1.dtype:
             assert error <= 2 * single_error + 4 * floor, f"{op}: {name} is off by {error:.3g} in {size:.3g}"
     return found
 

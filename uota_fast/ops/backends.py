@@ -13,11 +13,9 @@ from uota_fast.ops.task import Engine
 
 BACKENDS = ("auto", "native", "triton", "reference")
 
-# The crossovers: the most logits, and the most classes, for which one native call beats strips.
-# The CPU's are measured. The GPU's are estimates from memory traffic and launch counts: no GPU has timed them.
-# `pytest bench/ops -k crossover` prints both for the machine at hand.
-WHOLE_ON_CPU = 1 << 18, 1024
-WHOLE_ON_GPU = 1 << 20, 4096
+# The crossovers, up to which one native call beats strips. `pytest bench/ops -k crossover` prints a machine's own.
+WHOLE_ON_CPU = 256, 4096  # the shorter and the longer side of the logits; measured
+WHOLE_ON_GPU = 1 << 20, 4096  # logits and classes; estimated from memory traffic and launch counts, never timed
 
 try:
     import_module("uota_fast.ops._native")  # on its own, since `from` would blame a missing file on a circular import
@@ -90,7 +88,7 @@ def is_fused(backend: str, rows: Tensor, columns: Tensor) -> bool:
 
 def _gpu_is_served(device: torch.device) -> bool:
     if torch.compiler.is_compiling():
-        return torch.cuda.get_device_capability(device) >= (8, 0)
+        return torch.cuda.get_device_properties(device.index).major >= 8  # which the compiler folds to a constant
     return not (_native_problem(device.index) and _triton_problem(device.index))
 
 
@@ -103,11 +101,14 @@ def _strips(backend: str) -> Strips:
     return Strips(tiles)
 
 
-def choose(backend: str, beside: Tensor, rows: int, classes: int, contrast: bool) -> Engine:
+def choose(backend: str, beside: Tensor, rows: int, classes: int, contrast: bool, forward_only: bool = False) -> Engine:
     """The engine for logits of `rows` by `classes`, and of the rows among themselves if `contrast`."""
     index = beside.get_device()
-    most_logits, most_classes = WHOLE_ON_CPU if index < 0 else WHOLE_ON_GPU
-    small = rows * (max(classes + contrast * rows, 32)) <= most_logits and classes <= most_classes
+    if index < 0:
+        columns, (shorter, longer) = classes + contrast * rows // 2, WHOLE_ON_CPU  # Symmetry halves the work.
+        small = (rows <= shorter or columns <= shorter) and (forward_only or (rows <= longer and columns <= longer))
+    else:
+        small = rows * max(classes + contrast * rows, 32) <= WHOLE_ON_GPU[0] and classes <= WHOLE_ON_GPU[1]
     if backend == "auto":
         use_native = index < 0 or (not _native_problem(index) and (small or _triton_problem(index)))
         backend = "native" if use_native else "triton"

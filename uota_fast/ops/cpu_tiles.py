@@ -54,7 +54,7 @@ def classify(rows: Operand, columns: Operand, scale: Scalar, label: Tensor, conf
     _native.classify_strip(_multiplied(strip), float(scale), label.data_ptr(), confidence.data_ptr(), threads)
 
 
-def open_set(strip: Strip, scale: Scalar, rule: Rule, lessons: Tensor) -> None:
+def open_set(strip: Strip, scale: Scalar, rule: Rule, lessons: Tensor, for_scale: bool) -> None:
     rows, threads = lessons.shape[1], torch.get_num_threads()
     _native.open_set_strip(_multiplied(strip), float(scale), rule_at(rule), lessons.data_ptr(), rows, threads)
 
@@ -63,15 +63,16 @@ def rest(strip: Strip, scale: Scalar, pairing: Pairing) -> None:
     _native.rest_strip(_multiplied(strip), float(scale), _pairing_at(pairing), torch.get_num_threads())
 
 
-def weigh(strip: Strip, scale: Scalar, pairing: Pairing, kept: bool) -> None:
-    threads = torch.get_num_threads()
-    _native.weigh_strip(_multiplied(strip, kept), 1.0 if kept else float(scale), _pairing_at(pairing), threads)
+def weigh(strip: Strip, scale: Scalar, pairing: Pairing, kept: bool, for_scale: bool) -> Tensor | None:
+    slopes, scale = strip.values.new_empty(strip.values.shape[0]), 1.0 if kept else float(scale)
+    _native.weigh_strip(
+        _multiplied(strip, kept), scale, _pairing_at(pairing), slopes.data_ptr(), torch.get_num_threads()
+    )
+    return slopes if for_scale else None
 
 
-def finish(job: Finish, scale: Scalar, first: Tensor, second: Tensor | None) -> Tensor:
-    slopes = job.sums.new_empty(job.operand.count)
+def finish(job: Finish, scale: Scalar, first: Tensor, second: Tensor | None) -> None:
     pulls = (0, 0) if job.pulls is None else (job.pulls[0].data_ptr(), job.pulls[1].data_ptr())
     upstream = job.upstream_in.item() * job.weight, job.upstream_out.item() * job.weight
-    arguments = job.sums.data_ptr(), *pulls, *upstream, scale, rows_at(first, second), slopes.data_ptr()
+    arguments = job.sums.data_ptr(), *pulls, *upstream, scale, rows_at(first, second)
     _native.finish(_units(job.operand, job.normalise), arguments, torch.get_num_threads())
-    return slopes

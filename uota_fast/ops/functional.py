@@ -103,7 +103,7 @@ def classify(image: Tensor, text: Tensor, scale: Scalar, *, backend: str = "auto
         scale = _as_tensor(scale, image).detach()
         return Classified(*library.classify(image.detach(), text.detach(), scale, _precision(image), backend))
     task = Task(CLASSIFY, False, True, 0, None, None, _precision(image))
-    engine = choose(backend, image, image.shape[0], text.shape[0], False)
+    engine = choose(backend, image, image.shape[0], text.shape[0], False, True)
     return Classified(*engine.classify(task, dense(image), dense(text), scale))
 
 

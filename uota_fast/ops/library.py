@@ -94,7 +94,7 @@ loss.register_autograd(_backward, setup_context=_remember)
 def classify(
     image: Tensor, text: Tensor, scale: Tensor, precision: torch.dtype | None, backend: str
 ) -> tuple[Tensor, Tensor]:
-    engine = choose(backend, image, image.shape[0], text.shape[0], False)
+    engine = choose(backend, image, image.shape[0], text.shape[0], False, True)
     return engine.classify(Task(CLASSIFY, precision=precision), dense(image), dense(text), scale)
 
 

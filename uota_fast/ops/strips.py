@@ -57,18 +57,17 @@ class Strips:
         dtype, scale = task.precision or first.dtype, self._scale(task, inputs)
         rows = self.tiles.prepare(first, second, task.normalise, dtype)
         columns = rows if other is None else self.tiles.prepare(other, None, task.normalise, dtype)
-        # Either side's sums give the scale's gradient.
-        for_rows, for_columns = wanted[0] or (any(wanted[3:]) and not wanted[2]), wanted[2]
+        for_rows, for_columns = wanted[0], wanted[2]
         if task.rule:
-            losses, *sums = self._open_set(task.rule, rows, columns, scale, for_rows, for_columns)
+            losses, *sums = self._open_set(task.rule, rows, columns, scale, for_rows, for_columns, any(wanted[3:]))
         else:
-            losses, *sums = self._paired(task, rows, columns, scale, for_rows, for_columns)
+            losses, *sums = self._paired(task, rows, columns, scale, for_rows, for_columns, any(wanted[3:]))
         unwanted = (None, None)
         return losses, (*(rows[:2] if for_rows else unwanted), *(columns[:2] if for_columns else unwanted), *sums)
 
     def backward(self, task: Task, inputs: Inputs, saved: Tensors, upstream: Tensors, gradients: Tensors) -> None:
         first, second, other, _, temperature = inputs
-        row_values, row_lengths, column_values, column_lengths, row_sums, pulls, sums_in, sums_out = saved
+        row_values, row_lengths, column_values, column_lengths, row_sums, pulls, sums_in, sums_out, slopes = saved
         upstream_in, upstream_out = upstream[0], upstream[-1]
         assert upstream_in is not None and upstream_out is not None
         count = first.shape[0] * (1 if second is None else 2)
@@ -81,19 +80,18 @@ class Strips:
                 sums_in = torch.mul(sums_in, upstream_in, out=_sums_like(columns))
                 sums_in, reaching = sums_in.addcmul_(sums_out, upstream_out, value=-1), torch.ones_like(upstream_in)
             job = Finish(columns, sums_in, None, reaching, reaching, weight, task.normalise)
-            slopes = self.tiles.finish(job, scale, gradients[2], None)
+            self.tiles.finish(job, scale, gradients[2], None)
         if row_values is not None:
-            assert row_lengths is not None and row_sums is not None
+            assert row_lengths is not None and row_sums is not None and gradients[0] is not None
             rows = Operand(row_values, row_lengths, count)
             job = Finish(rows, row_sums, pulls, upstream_in, upstream_out, weight, task.normalise)
-            if gradients[0] is None:
-                slopes = self.tiles.finish(job, scale, first.new_empty(count, first.shape[1]), None)
-            else:
-                slopes = self.tiles.finish(job, scale, gradients[0], gradients[1])
-        if gradients[3] is not None:
-            torch.sum(slopes, dim=0, out=gradients[3])
-        if gradients[4] is not None:  # A symmetric matrix's slopes hold every logit twice.
-            torch.div(slopes.sum(), -2 * temperature**2, out=gradients[4])
+            self.tiles.finish(job, scale, gradients[0], gradients[1])
+        if slopes is not None:
+            slope = slopes[0] * upstream_in + slopes[1] * upstream_out if task.rule else slopes * upstream_in
+            if gradients[3] is not None:
+                torch.div(slope * weight, scale, out=gradients[3])
+            if gradients[4] is not None:
+                torch.div(slope * -weight, temperature, out=gradients[4])
 
     def _scale(self, task: Task, inputs: Inputs) -> Scalar:
         return self.tiles.read_scale(1 / inputs[4] if task.contrast else inputs[3], inputs[0])
@@ -122,18 +120,25 @@ class Strips:
             yield Strip(memory.as_strided(shape, (stride, 1)), rows, columns, start, left)
 
     def _open_set(
-        self, rule: Rule, rows: Operand, columns: Operand, scale: Scalar, for_rows: bool, for_columns: bool
+        self,
+        rule: Rule,
+        rows: Operand,
+        columns: Operand,
+        scale: Scalar,
+        for_rows: bool,
+        for_columns: bool,
+        for_scale: bool,
     ) -> tuple:
         assert rule.counts is not None
         rule.counts.zero_()
-        lessons = rows.lengths.new_empty(4, rows.values.shape[0])
+        lessons = rows.lengths.new_empty(6, rows.values.shape[0])
         dtype = rows.values.dtype if columns.count <= _FEW_CLASSES else torch.float32
         directions = _sums_like(rows, dtype) if for_rows else None
         # The two losses' upstream gradients come later, so the text gets a sum for each.
         text_sums = [_sums_like(columns) if for_columns else None for _ in range(2)]
         for strip in self._strips(rows, columns, self.tiles.STRIP_BYTES):
-            self.tiles.open_set(strip, scale, rule, lessons)
-            pulls = lessons[2:, strip.span]
+            self.tiles.open_set(strip, scale, rule, lessons, for_scale)
+            pulls = lessons[2:4, strip.span]
             if directions is not None:
                 self._direct(directions[strip.span], strip, pulls)
             for side, sums in enumerate(text_sums):
@@ -142,7 +147,7 @@ class Strips:
                     weighted = (rows.values[strip.span][live] * pulls[side][live, None]).to(rows.values.dtype)
                     _product(sums, strip.values[live].T, weighted, add=strip.start > 0)
         losses = lessons[0, : rows.count].mean(), lessons[1, : rows.count].mean()
-        return losses, directions, lessons[2:], *text_sums
+        return losses, directions, lessons[2:4], *text_sums, lessons[4:, : rows.count].sum(dim=1) if for_scale else None
 
     def _direct(self, directions: Tensor, strip: Strip, pulls: Tensor) -> None:
         if self.tiles.SKIPS_ROWS and len(live := pulls.any(dim=0).nonzero()[:, 0]) < 0.9 * len(directions):
@@ -153,26 +158,38 @@ class Strips:
             _product(directions, strip.values, strip.columns.values, add=False)
 
     def _paired(
-        self, task: Task, rows: Operand, columns: Operand, scale: Scalar, for_rows: bool, for_columns: bool
+        self,
+        task: Task,
+        rows: Operand,
+        columns: Operand,
+        scale: Scalar,
+        for_rows: bool,
+        for_columns: bool,
+        for_scale: bool,
     ) -> tuple:
         tiles, down = self.tiles, rows.values.shape[0]
         # One vector more, since the CPU reads whole vectors from each strip's first column on.
         rests = rows.lengths.new_full((2 if task.cross == BOTH_WAYS else 1, tiles.padded(down + 16)), ABSENT)
         pairing = Pairing(task, torch.zeros_like(rests[0]), rests, torch.empty_like(rests))
         size = down * columns.values.shape[0] * rows.values.itemsize // (2 if task.contrast else 1)
-        kept = (for_rows or for_columns) and size <= tiles.KEPT_BYTES
+        twice = for_rows or for_columns or for_scale
+        kept = twice and size <= tiles.KEPT_BYTES
         strips = list(self._strips(rows, columns, tiles.PAIRED_STRIP_BYTES, shared=not kept))
         for strip in strips:
             tiles.rest(strip, scale, pairing)
         margins = (rests - pairing.matched).mul_(tiles.LOGIT_UNIT)
-        loss = F.softplus(margins[:, : rows.count]).mean()
+        losses = F.softplus(margins[:, : rows.count])
         torch.sigmoid(margins, out=pairing.pulls)
         torch.maximum(rests, pairing.matched, out=rests).add_(F.softplus(-margins.abs()), alpha=1 / tiles.LOGIT_UNIT)
 
         row_sums = _sums_like(rows) if for_rows else None
         column_sums = _sums_like(columns) if for_columns else None
-        for strip in strips if for_rows or for_columns else ():
-            tiles.weigh(strip, scale, pairing, kept)
+        # The scale's gradient is a small difference of large terms, so it cannot come from rounded weights.
+        slope = (pairing.pulls[:, : rows.count] * losses).sum() if for_scale else None
+        for strip in strips if twice else ():
+            terms = tiles.weigh(strip, scale, pairing, kept, for_scale)
+            if slope is not None and terms is not None:
+                slope.add_(terms.sum(), alpha=tiles.LOGIT_UNIT)
             weights, span, later = strip.values, strip.span, strip.start > 0
             if row_sums is not None:
                 _product(row_sums[span], weights, columns.values[strip.first_column :], add=later and task.contrast)
@@ -180,4 +197,4 @@ class Strips:
                     _product(row_sums[span.stop :], weights[:, len(weights) :].T, rows.values[span], add=later)
             if column_sums is not None:
                 _product(column_sums, weights.T, rows.values[span], add=later)
-        return (loss,), row_sums, None, column_sums, None
+        return (losses.mean(),), row_sums, None, column_sums, None, slope

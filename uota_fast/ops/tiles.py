@@ -73,14 +73,20 @@ class Tiles(Protocol):
         self, rows: Operand, columns: Operand, scale: Scalar, label: Tensor, confidence: Tensor, /
     ) -> None: ...
 
-    def open_set(self, strip: Strip, scale: Scalar, rule: Rule, lessons: Tensor, /) -> None:
-        """Fills the strip with directions, adds to the counts, and writes loss_in, loss_out, pull_in, pull_out."""
+    def open_set(self, strip: Strip, scale: Scalar, rule: Rule, lessons: Tensor, for_scale: bool, /) -> None:
+        """Fills the strip with directions, adds to the counts, and writes each row's losses, pulls and slopes.
+
+        Each is a pair, in then out. A slope is a loss's derivative by log(scale), needed only `for_scale`.
+        """
 
     def rest(self, strip: Strip, scale: Scalar, pairing: Pairing, /) -> None:
         """Adds the strip's logits to the rests, and finds the matched ones."""
 
-    def weigh(self, strip: Strip, scale: Scalar, pairing: Pairing, kept: bool, /) -> None:
-        """Fills the strip with the summed losses' derivatives by the logits."""
+    def weigh(self, strip: Strip, scale: Scalar, pairing: Pairing, kept: bool, for_scale: bool, /) -> Tensor | None:
+        """Fills the strip with the summed losses' derivatives by the logits.
 
-    def finish(self, job: Finish, scale: Scalar, first: Tensor, second: Tensor | None, /) -> Tensor:
-        """Writes the gradients, and returns each row's derivative by the scale."""
+        `for_scale`, it returns terms whose sum is that of p * log(p) over the strip's wrong answers, in LOGIT_UNIT.
+        """
+
+    def finish(self, job: Finish, scale: Scalar, first: Tensor, second: Tensor | None, /) -> None:
+        """Writes the gradient of one matrix, or of two views."""

@@ -64,7 +64,6 @@ def finish_kernel(
     first: tl.tensor,
     second: tl.tensor,
     count: tl.tensor,  # of one view
-    slopes: tl.tensor,
     WIDTH: tl.constexpr,
     FEATURES: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -86,7 +85,6 @@ def finish_kernel(
         feature = at + tl.arange(0, BLOCK)[None, :]
         place, inside = row[:, None] * FEATURES + feature, feature < FEATURES
         along += tl.sum(tl.load(values + place, inside, 0.0).to(tl.float32) * tl.load(sums + place, inside, 0.0), 1)
-    tl.store(slopes + row, strength * along * factor, index < count)
 
     # Multiplying by zero still lets an infinite input show in its gradient, which loss scalers rely on.
     along = along * factor * factor * (1.0 if NORMALISE else 0.0)

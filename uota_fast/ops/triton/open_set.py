@@ -45,6 +45,7 @@ def peaks_kernel(
     tops: tl.tensor,  # these three are [the strip's rows, across]
     labels: tl.tensor,
     rests: tl.tensor,
+    means: tl.tensor,  # the same, or None: the rest's mean logit under its softmax
     strip: tl.tensor,  # or None
     FEATURES: tl.constexpr,
     STEP: tl.constexpr,
@@ -65,6 +66,8 @@ def peaks_kernel(
     tl.store(tops + place, top)
     tl.store(labels + place, tl.minimum(j * TILE + tl.minimum(label, TILE - 1), classes - 1))  # NaN has no peak
     tl.store(rests + place, second + tl.log2(total))
+    if means is not None:
+        tl.store(means + place, second + tl.sum(weights * (others - second[:, None]), 1) / total)
     if strip is not None:
         weights = weights * (1.0 / total * GAIN)[:, None] * tl.load(column_factors + j * TILE + lane)[None, :]
         tl.store(tile_in_strip(strip, i, j, across), weights)
@@ -90,6 +93,36 @@ def _merged_peak(
         best_label = tl.where(wins, label, best_label)
         best = tl.where(wins, top, best)
     return best, best_label, rest
+
+
+@triton.jit
+def _mean_above(
+    tops: tl.tensor,
+    labels: tl.tensor,
+    rests: tl.tensor,
+    means: tl.tensor,
+    row: tl.tensor,
+    across: tl.tensor,
+    label: tl.tensor,
+    rest: tl.tensor,
+    level: tl.tensor,
+) -> tl.tensor:
+    """The mean of logit - `level` under the softmax of all but `label`, whose log-sum-exp is `rest`."""
+    mean = tl.zeros((JUDGED_ROWS,), tl.float32)
+    for first in range(0, across, _MERGED_TILES):
+        tile = first + tl.arange(0, _MERGED_TILES)[None, :]
+        place, inside = row[:, None] * across + tile, tile < across
+        top = tl.load(tops + place, inside, 0.0)
+        of_rest = tl.exp2(tl.load(rests + place, inside, 0.0) - rest[:, None]) * (
+            tl.load(means + place, inside, 0.0) - level[:, None]
+        )
+        of_top = tl.where(
+            tl.load(labels + place, inside, 0) == label[:, None],
+            0.0,
+            tl.exp2(top - rest[:, None]) * (top - level[:, None]),
+        )
+        mean += tl.sum(tl.where(inside, of_rest + of_top, 0.0), 1)
+    return mean
 
 
 @triton.jit(do_not_specialize=["across", "count"])
@@ -126,6 +159,7 @@ def judge_kernel(
     tops: tl.tensor,
     labels: tl.tensor,
     rests: tl.tensor,
+    means: tl.tensor,  # or None
     threshold_in: tl.tensor,
     threshold_out: tl.tensor,
     delta_in: tl.tensor,
@@ -172,6 +206,7 @@ def judge_kernel(
     row_scale = tl.load(row_factors + row) * (tl.load(scale) / NATS_PER_BIT)
     logit = tl.sum(dots, 1) * row_scale * tl.load(column_factors + target)
     logit = tl.where(moved, logit, top)
+    own_rest = rest
     rest = tl.where(moved, top + tl.log2(1.0 + tl.maximum(tl.exp2(rest - top) - tl.exp2(logit - top), 0.0)), rest)
 
     margin = rest - logit
@@ -180,8 +215,15 @@ def judge_kernel(
     on_in, on_out = on * is_in.to(tl.float32), on * is_out.to(tl.float32)
     tl.store(lessons + row, on_in * (tl.maximum(margin, 0.0) + tail) * NATS_PER_BIT)
     tl.store(lessons + padded + row, on_out * (tl.maximum(-margin, 0.0) + tail) * NATS_PER_BIT)
-    tl.store(lessons + 2 * padded + row, tl.where(real, on_in * tl.where(margin > 0, large, small * large), 0.0))
-    tl.store(lessons + 3 * padded + row, tl.where(real, on_out * tl.where(margin > 0, small * large, large), 0.0))
+    pull_in = tl.where(real, on_in * tl.where(margin > 0, large, small * large), 0.0)
+    pull_out = tl.where(real, on_out * tl.where(margin > 0, small * large, large), 0.0)
+    tl.store(lessons + 2 * padded + row, pull_in)
+    tl.store(lessons + 3 * padded + row, pull_out)
+    if means is not None:
+        slope = _mean_above(tops, labels, rests, means, local, across, label, own_rest, logit)
+        slope = tl.where(moved, tl.exp2(own_rest - rest) * slope + tl.exp2(top - rest) * (top - logit), slope)
+        tl.store(lessons + 4 * padded + row, pull_in * slope * NATS_PER_BIT)
+        tl.store(lessons + 5 * padded + row, -pull_out * slope * NATS_PER_BIT)
     tl.store(targets + local, tl.where(taught, target, -1))
     tl.store(target_rests + local, rest)
 

@@ -113,6 +113,31 @@ def merge_kernel(parts: tl.tensor, tiles: tl.tensor, skipped: tl.tensor, rests: 
 
 
 @triton.jit
+def _softmaxes(
+    logits: tl.tensor,
+    row_totals: tl.tensor,
+    column_totals: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    slopes: tl.tensor,
+    new_columns: tl.tensor,
+) -> tl.tensor:
+    """The rows' softmax plus the columns'."""
+    lane = tl.arange(0, TILE)
+    below = logits - tl.load(row_totals + top + lane)[:, None]
+    weights = tl.exp2(below)
+    slope = weights * below
+    if column_totals is not None:
+        below = logits - tl.load(column_totals + left + lane)[None, :]
+        other = tl.exp2(below)
+        slope = tl.fma(other, tl.where(new_columns, below, 0.0), slope)
+        weights += other
+    if slopes is not None:
+        tl.store(slopes + tl.program_id(0), tl.sum(tl.sum(slope, 1), 0))
+    return weights
+
+
+@triton.jit
 def _store_weights(block: tl.tensor, weights: tl.tensor, row_factors: tl.tensor, column_factors: tl.tensor) -> None:
     lane = tl.arange(0, TILE)
     tl.store(block, weights * (tl.load(row_factors + lane) * GAIN)[:, None] * tl.load(column_factors + lane)[None, :])
@@ -137,6 +162,7 @@ def weigh_kernel(
     column_totals: tl.tensor,  # these two may be None
     column_pulls: tl.tensor,
     strip: tl.tensor,
+    slopes: tl.tensor,  # one for each tile, or None
     FEATURES: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -145,16 +171,17 @@ def weigh_kernel(
     i, j = tile_place(down, across)
     top, left, lane = start + i * TILE, first_column + j * TILE, tl.arange(0, TILE)
     logits = tile_logits(rows, row_factors, top, columns, column_factors, left, scale, FEATURES, STEP, PRECISION)
-    weights = tl.exp2(logits - tl.load(row_totals + top + lane)[:, None])
-    if column_totals is not None:
-        weights += tl.exp2(logits - tl.load(column_totals + left + lane)[None, :])
+    new_columns = j >= (down if CONTRAST else 0)
     # Each branch stores, or the compiler would merge them and mask every tile.
     if _is_special(top, left, row_count, column_count, offset):
         present, at_label = _masks(top, left, row_count, column_count, offset, CONTRAST)
+        others = tl.where(present & ~at_label, logits, ABSENT)
+        masked = _softmaxes(others, row_totals, column_totals, top, left, slopes, new_columns)
         pull = tl.load(row_pulls + top + lane)
         if column_totals is not None:
             pull += tl.load(column_pulls + ((top + lane) ^ (1 if CONTRAST else 0)))
-        masked = tl.where(at_label, -pull[:, None], tl.where(present, weights, 0.0))
+        masked = tl.where(at_label, -pull[:, None], masked)
         _store_weights(tile_in_strip(strip, i, j, across), masked, row_factors + top, column_factors + left)
     else:
+        weights = _softmaxes(logits, row_totals, column_totals, top, left, slopes, new_columns)
         _store_weights(tile_in_strip(strip, i, j, across), weights, row_factors + top, column_factors + left)

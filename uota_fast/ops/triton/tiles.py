@@ -68,33 +68,36 @@ def prepare(first: Tensor, second: Tensor | None, normalise: bool, dtype: torch.
     return Operand(values, lengths, views * count)
 
 
-def _find_peaks(rows: Operand, columns: Operand, scale: Scalar, start: int, height: int, strip: Tensor | None) -> tuple:
+def _find_peaks(
+    rows: Operand, columns: Operand, scale: Scalar, start: int, height: int, *optional: Tensor | None
+) -> tuple:
     down, across = height // TILE, columns.values.shape[0] // TILE
     tops, labels, rests = rows.lengths.new_empty(3, height, across)
     found = tops, labels.view(torch.int32), rests
     _launch_tiles(
-        peaks.peaks_kernel, rows, columns, down * across, scale, start, down, across, columns.count, *found, strip
+        peaks.peaks_kernel, rows, columns, down * across, scale, start, down, across, columns.count, *found, *optional
     )
     return found
 
 
 def classify(rows: Operand, columns: Operand, scale: Scalar, label: Tensor, confidence: Tensor) -> None:
-    found = _find_peaks(rows, columns, scale, 0, rows.values.shape[0], None)
+    found = _find_peaks(rows, columns, scale, 0, rows.values.shape[0], None, None)
     grid = (-(-rows.count // peaks.JUDGED_ROWS.value),)
     _launch(peaks.classify_kernel, grid, *found, found[0].shape[1], rows.count, label, confidence)
 
 
-def open_set(strip: Strip, scale: Scalar, rule: Rule, lessons: Tensor) -> None:
+def open_set(strip: Strip, scale: Scalar, rule: Rule, lessons: Tensor, for_scale: bool) -> None:
     values, rows, columns, start, _ = strip
     height, across = values.shape[0], values.shape[1] // TILE
-    found = _find_peaks(rows, columns, scale, start, height, values)
+    means = lessons.new_empty(height, across) if for_scale else None
+    found = _find_peaks(rows, columns, scale, start, height, means, values)
     targets = values.new_empty(height, dtype=torch.int32), values.new_empty(height, dtype=torch.float32)
     _launch(
         peaks.judge_kernel,
         (height // peaks.JUDGED_ROWS.value,),
         *_operands(rows, columns),
         *(scale, start, across, rows.count, lessons.shape[1], columns.count),
-        *found,
+        *(*found, means),
         *(
             rule.threshold_in,
             rule.threshold_out,
@@ -133,23 +136,23 @@ def rest(strip: Strip, scale: Scalar, pairing: Pairing) -> None:
         _merge(column_parts, height if task.contrast else 0, rests[-1], strip.first_column)
 
 
-def weigh(strip: Strip, scale: Scalar, pairing: Pairing, kept: bool) -> None:
+def weigh(strip: Strip, scale: Scalar, pairing: Pairing, kept: bool, for_scale: bool) -> Tensor | None:
     task, _, totals, pulls = pairing
     of_columns = (None, None) if task.cross == ONE_WAY else (totals[-1], pulls[-1])
-    _launch_paired(paired.weigh_kernel, strip, scale, pairing, totals[0], pulls[0], *of_columns, strip.values)
+    slopes = totals.new_empty(strip.values.numel() // TILE**2) if for_scale else None
+    _launch_paired(paired.weigh_kernel, strip, scale, pairing, totals[0], pulls[0], *of_columns, strip.values, slopes)
+    return slopes
 
 
-def finish(job: Finish, scale: Scalar, first: Tensor, second: Tensor | None) -> Tensor:
-    values, lengths, rows = job.operand
+def finish(job: Finish, scale: Scalar, first: Tensor, second: Tensor | None) -> None:
+    values, lengths, _ = job.operand
     views, second = (1, first) if second is None else (2, second)
     count, width = first.shape
-    slopes = lengths.new_empty(rows)
     _launch(
         embeddings.finish_kernel,
         (-(-count // embeddings.ROWS.value), views),
         *(values, lengths, job.sums, job.pulls, values.shape[0]),
         *(job.upstream_in, job.upstream_out, job.weight, scale),
-        *(first, second, count, slopes),
+        *(first, second, count),
         **_widths(width, values.shape[1], job.normalise),
     )
-    return slopes
