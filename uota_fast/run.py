@@ -183,11 +183,16 @@ class Run:
 
     @torch.no_grad()
     def decide(self, embeddings: Tensor) -> Verdict:
-        verdicts = []
-        for chunk in embeddings.split(max(64, _DECIDE_LOGITS // (len(self.labels) + 4096))):
-            verdict = self.head(chunk := chunk.float())
-            verdicts.append(verdict if self.taught is None else self.taught(chunk, verdict))
-        return Verdict(*map(torch.cat, zip(*verdicts, strict=True)))
+        count, size = len(embeddings), max(64, _DECIDE_LOGITS // (len(self.labels) + 4096))
+        # Allocated first: small results kept between large temporaries would fragment the heap.
+        whole = Verdict(torch.empty(count, dtype=torch.int64), torch.empty(count), torch.empty(count))
+        for start in range(0, count, size):
+            verdict = self.head(chunk := embeddings[start : start + size].float())
+            for column, part in zip(
+                whole, verdict if self.taught is None else self.taught(chunk, verdict), strict=True
+            ):
+                column[start : start + size] = part
+        return whole
 
     @cached_property
     def verdict(self) -> Verdict:
