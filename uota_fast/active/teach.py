@@ -51,10 +51,17 @@ def fit(run: Run, source: Source | None) -> Fitted:
 
     taught = learn(
         run.embeddings,
-        torch.cat([run.head(chunk.float()).label for chunk in run.embeddings.split(1024)]),
+        _head_labels(run),
         torch.tensor(list(answers), dtype=torch.long),
         labels(list(answers.values())),
         seed=run.settings.seed,
         source=None if source is None else Labelled(source.embeddings, labels(source_names)[source.classes]),
     )
     return Fitted(taught.replaced(source=source), new_names)
+
+
+def _head_labels(run: Run) -> torch.Tensor:
+    labels = torch.empty(len(run.embeddings), dtype=torch.long)  # filled in place: a list of parts fragments the heap
+    for part, chunk in zip(labels.split(1024), run.embeddings.split(1024), strict=True):
+        part.copy_(run.head(chunk.float()).label)
+    return labels
