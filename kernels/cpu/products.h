@@ -71,6 +71,9 @@ inline void compute_logits(const Product& p, int task) {
 
 // Shares its work among the enclosing team of threads, and does not wait for them.
 inline void compute_logits(const Product& p) {
+  // Other cores wrote many of the columns. Asking for them all at once hides most of the wait.
+  const int64_t early = p.row_count ? least(p.column_count, kPanel) * unit_stride(p.features) : 0;
+  for (int64_t at = 0; at < early; at += kPadding) __builtin_prefetch(p.columns + at, 0, 2);
   if (p.rows == p.columns) {  // A triangle is dealt out in turns.
 #pragma omp for schedule(static, 1) nowait
     for (int task = 0; task < p.tasks(); ++task) compute_logits(p, task);

@@ -14,7 +14,7 @@ from uota_fast.ops.task import Engine
 BACKENDS = ("auto", "native", "triton", "reference")
 
 # The crossovers, up to which one native call beats strips. `pytest bench/ops -k crossover` prints a machine's own.
-WHOLE_ON_CPU = 256, 4096  # the shorter and the longer side of the logits; measured
+WHOLE_ON_CPU = 512, 4096  # the shorter and the longer side of the logits; measured
 WHOLE_ON_GPU = 1 << 20, 4096  # logits and classes; estimated from memory traffic and launch counts, never timed
 
 try:

@@ -126,14 +126,14 @@ def _softmaxes(
     lane = tl.arange(0, TILE)
     below = logits - tl.load(row_totals + top + lane)[:, None]
     weights = tl.exp2(below)
-    slope = weights * below
+    slope = tl.sum(weights * below, 1)
     if column_totals is not None:
         below = logits - tl.load(column_totals + left + lane)[None, :]
         other = tl.exp2(below)
-        slope = tl.fma(other, tl.where(new_columns, below, 0.0), slope)
+        slope += tl.where(new_columns, tl.sum(other * below, 1), 0.0)
         weights += other
     if slopes is not None:
-        tl.store(slopes + tl.program_id(0), tl.sum(tl.sum(slope, 1), 0))
+        tl.store(slopes + tl.program_id(0), tl.sum(slope, 0))
     return weights
 
 
