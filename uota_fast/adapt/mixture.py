@@ -6,7 +6,7 @@ from torch import Tensor
 REACH = 3.0  # a noun starts to explain an image this many logits below the image's best noun
 LOOKS = 35.0  # turns the cosine to a group's centre into a logit
 SHRINK = 0.5  # pulls the centre of a small group towards nothing
-ORDINARY = 0.6  # a likeness below this share of the usual one is no evidence of belonging
+ORDINARY = 0.7  # a likeness below this share of the usual one is no evidence of belonging
 FEW = 4  # a group with fewer images has no look of its own
 HALF_TRUST = 130
 ROUNDS = 5

@@ -10,10 +10,10 @@ CHUNK = 2048
 DUPLICATE = 0.92  # cosine about the collection's mean, from which two images count as one
 NEIGHBOURS = 10
 ONE_WAY = 0.1  # the weight of a link that is not returned: mostly from a small group to a large one
-ROUNDS, FLOW = 4, 0.75  # of smoothing, and the share that comes from the neighbours in each
+ROUNDS, FLOW = 3, 0.7  # of smoothing, and the share that comes from the neighbours in each
 PAIRS = 5  # neighbours whose differences show what does not matter
-CROWD = 0.04  # the cosine distance within which images share one vote on the mean
-VOTERS = 5
+CROWD = 0.02  # the cosine distance within which images share one vote on the mean
+VOTERS, VOTE_DIMENSIONS = 5, 128
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,11 @@ class Survey:
 
     def extend(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         """A label for any number of images, by a vote of their nearest surveyed ones."""
-        voted = []
-        for chunk in embeddings.split(CHUNK):
-            features = F.normalize((chunk.float() - self.mean) @ self.metric, dim=1)
-            similarity, index = (features @ self.features.T).topk(min(VOTERS, len(labels)))
+        basis = torch.linalg.eigh(self.features.T @ self.features).eigenvectors[:, -VOTE_DIMENSIONS:]
+        projection, voters, voted = self.metric @ basis, F.normalize(self.features @ basis, dim=1), []
+        for chunk in embeddings.split(512):  # small enough to stay in the cache
+            features = F.normalize((chunk.float() - self.mean) @ projection, dim=1)
+            similarity, index = (features @ voters.T).topk(min(VOTERS, len(labels)))
             votes, weights = labels[index], (1.001 - similarity) ** -3
             support = ((votes[:, :, None] == votes[:, None]) * weights[:, None]).sum(2)
             voted.append(votes.gather(1, support.argmax(1, keepdim=True))[:, 0])
