@@ -11,7 +11,7 @@ from uota_fast.adapt.texts import Texts
 from uota_fast.ops import ANCHOR_UNKNOWN, classify
 
 JITTER = 0.25  # of the difference between two images, which varies an image only in ways that the collection varies
-STRAY_SHARE = 0.1
+IMAGINED_SHARE = 0.1
 UNRELATED = 0.3  # the cosine about the mean noun below which a noun has nothing to do with a class
 
 
@@ -19,7 +19,8 @@ class HeadBatches:
     """Anchors and embeddings, as a function of the step. Small groups are drawn more often than their share.
 
     Each batch ends with imagined strays, the mean image moved towards unrelated nouns. Without them the head would
-    reject only the kinds of unknown that it was trained with.
+    reject only the kinds of unknown that it was trained with. Classes with no images are imagined the same way, or
+    training would make it forget them.
     """
 
     def __init__(self, embeddings: Tensor, texts: Texts, discovery: Discovery, size: int, seed: int) -> None:
@@ -30,6 +31,8 @@ class HeadBatches:
         _, group, sizes = self.anchors.unique(return_inverse=True, return_counts=True)
         self.cumulative = sizes[group].double().rsqrt().cumsum(0)
         self.directions = _unrelated_nouns(texts)
+        self.empty = torch.isin(torch.arange(texts.classes), self.anchors.unique(), invert=True).nonzero()[:, 0]
+        self.empty_directions = F.normalize(discovery.columns[self.empty] - texts.nouns.embeddings.mean(0), dim=1)
 
     def __call__(self, step: int) -> tuple[Tensor, Tensor]:
         random = np.random.default_rng([self.seed, step])
@@ -40,9 +43,18 @@ class HeadBatches:
         rows = torch.searchsorted(self.cumulative, torch.from_numpy(random.random(self.size)) * self.cumulative[-1])
         first, second = pairs(self.embeddings, self.size)
         batch = self.embeddings[rows].float() + JITTER * (first - second)
+        anchors, count = self.anchors[rows], round(IMAGINED_SHARE * self.size)
         if len(self.directions):
-            batch = torch.cat([batch, self.mean + pairs(self.directions, round(STRAY_SHARE * self.size)).mean(0)])
-        return F.pad(self.anchors[rows], (0, len(batch) - self.size), value=self.stray), F.normalize(batch, dim=1)
+            first, second = pairs(self.directions, count)
+            batch, anchors = (
+                torch.cat([batch, self.mean + (first + second) / 2]),
+                F.pad(anchors, (0, count), value=self.stray),
+            )
+            if len(self.empty):
+                picked = torch.from_numpy(random.integers(len(self.empty), size=min(count, len(self.empty))))
+                imagined = self.mean + (self.empty_directions[picked] + first[: len(picked)] / 2) / 2
+                batch, anchors = torch.cat([batch, imagined]), torch.cat([anchors, self.empty[picked]])
+        return anchors, F.normalize(batch, dim=1)
 
 
 def _unrelated_nouns(texts: Texts) -> Tensor:

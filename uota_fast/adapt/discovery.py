@@ -13,6 +13,8 @@ from uota_fast.adapt.texts import Texts
 from uota_fast.ops import ANCHOR_FREE, classify
 
 SAMPLE, MAX_SAMPLE, SAMPLE_PER_CONCEPT = 4096, 16384, 16
+NEIGHBOURS = 10
+DENSE, DENSE_PER_CONCEPT = 3000, 100  # past both, twice the neighbours span what a class varies by
 SCOUTS = 16  # best matches of each concept that join the sample
 MAX_CONCEPTS = 2048  # past this, only the likeliest get anchors
 MAX_RIVALS = 200
@@ -27,7 +29,7 @@ class Discovery(NamedTuple):
 
 
 def discover(embeddings: Tensor, texts: Texts, *, seed: int) -> Discovery:
-    surveyed = survey(embeddings[sample_rows(embeddings, texts, seed)], texts.nouns.covariance)
+    surveyed = survey_sample(embeddings, texts, seed)
     likely = _likely_concepts(surveyed.images, texts)
     reading, shortlist, nouns = read(surveyed, texts.nouns), texts.only(likely), texts.nouns.embeddings
     posterior, rivals = assign(surveyed, reading, shortlist)
@@ -47,7 +49,13 @@ def discover(embeddings: Tensor, texts: Texts, *, seed: int) -> Discovery:
     return Discovery(anchors, F.normalize(columns, dim=1))
 
 
-def sample_rows(embeddings: Tensor, texts: Texts, seed: int) -> Tensor:
+def survey_sample(embeddings: Tensor, texts: Texts, seed: int) -> Survey:
+    rows = _sample_rows(embeddings, texts, seed)
+    dense = len(rows) > max(DENSE, DENSE_PER_CONCEPT * len(texts.concepts))
+    return survey(embeddings[rows], texts.nouns.covariance, 2 * NEIGHBOURS if dense else NEIGHBOURS)
+
+
+def _sample_rows(embeddings: Tensor, texts: Texts, seed: int) -> Tensor:
     """A uniform sample, and each concept's best matches: a rare class must not be sampled away."""
     rows = distinct_rows(embeddings, torch.Generator().manual_seed(seed))
     size = min(max(SAMPLE, SAMPLE_PER_CONCEPT * len(texts.concepts)), MAX_SAMPLE)

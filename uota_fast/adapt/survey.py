@@ -8,7 +8,6 @@ from torch.nn import functional as F
 
 CHUNK = 2048
 DUPLICATE = 0.92  # cosine about the collection's mean, from which two images count as one
-NEIGHBOURS = 10
 ONE_WAY = 0.1  # the weight of a link that is not returned: mostly from a small group to a large one
 ROUNDS, FLOW = 3, 0.7  # of smoothing, and the share that comes from the neighbours in each
 PAIRS = 5  # neighbours whose differences show what does not matter
@@ -44,12 +43,12 @@ class Survey:
         return torch.cat(voted)
 
 
-def survey(sample: Tensor, noun_covariance: Tensor) -> Survey:
+def survey(sample: Tensor, noun_covariance: Tensor, neighbours: int) -> Survey:
     images = _merge_duplicates(sample.float())
     mean = _balanced_mean(images)
     metric = _metric(images - mean, noun_covariance)
     features = F.normalize((images - mean) @ metric, dim=1)
-    return Survey(images, mean, metric, features, _links(features))
+    return Survey(images, mean, metric, features, _links(features, neighbours))
 
 
 def distinct_rows(embeddings: Tensor, generator: torch.Generator) -> Tensor:
@@ -106,8 +105,8 @@ def _metric(centred: Tensor, noun_covariance: Tensor) -> Tensor:
     return metric
 
 
-def _links(features: Tensor) -> Tensor:
-    similarity, index = _nearest(features, NEIGHBOURS)
+def _links(features: Tensor, neighbours: int) -> Tensor:
+    similarity, index = _nearest(features, neighbours)
     size = len(features)
     rows = torch.arange(size)[:, None].expand_as(index)
     returned = (index[index] == rows[..., None]).any(2)
