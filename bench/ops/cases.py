@@ -24,7 +24,7 @@ class Case(NamedTuple):
 
 # The ragged shapes were not used in tuning.
 SHAPES = [(32, 10, 768), (256, 100, 768), (252, 507, 123), (1500, 333, 512), (4096, 1000, 768)]
-ON_CPU = [Case("cpu", op, *shape, torch.float32) for op in OPS for shape in SHAPES]
+ON_CPU = [Case("cpu", op, *shape, torch.float32) for op in OPS for shape in SHAPES[: -1 if op == "objective" else None]]
 ON_CPU += [Case("cpu", "objective", *SHAPES[0], torch.bfloat16)]
 ON_GPU = [Case("cuda", op, *shape, torch.bfloat16) for op in OPS for shape in SHAPES]
 ON_GPU += [

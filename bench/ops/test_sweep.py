@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 from itertools import accumulate
+from time import perf_counter
 
 import pytest
 import torch
@@ -53,7 +54,7 @@ def extra_memory(step, device):
     return max(accumulate(event.nbytes() for event in events)) / 2**20
 
 
-@pytest.mark.benchmark(min_rounds=3, max_time=0.3)
+@pytest.mark.benchmark(min_rounds=5, max_time=0.3)
 @pytest.mark.parametrize(("case", "name"), [(case, name) for case in CASES for name in contenders(case)], ids=str)
 def test_sweep(benchmark, record, case, name):
     try:
@@ -64,13 +65,18 @@ def test_sweep(benchmark, record, case, name):
             raise
         record(case, name, {"problem": type(error).__name__})
         pytest.skip(f"{name} failed here: {error!r:.200}")
+    started = perf_counter()
     found = {"MiB": None if "graph" in name else extra_memory(step, case.device)}
+    slow = case.device == "cpu" and perf_counter() - started > 0.3
     if name == "fused":
         found["targets"] = targets(case)
         if case.op in ("objective", "open_set_loss"):
             found["masks on"] = check_masks_fire(case)
     benchmark.group = str(case)
     benchmark.extra_info.update(found)
-    benchmark(waited(step, case.device))
+    if slow:  # Calibration would take as long again.
+        benchmark.pedantic(step, rounds=3)
+    else:
+        benchmark(waited(step, case.device))
     if benchmark.stats:
         record(case, name, found | {"seconds": benchmark.stats.stats.median})

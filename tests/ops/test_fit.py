@@ -31,26 +31,23 @@ def test_opcheck(backend, op):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiles_into_one_graph_for_every_batch_size(device):
-    from torch._dynamo.testing import CompileCounterWithBackend
-
     def step(criterion, given):
         losses = [call(op, given, "auto")[0] for op in LOSSES if op != "objective"]
         losses.append(criterion(given.view1, given.view2, given.text, 100.0, given.anchors))
         losses.append(uota_fast.ClipLoss()(given.view1, given.view2, given.scale / 256))
         return torch.stack(losses), uota_fast.classify(given.view1, given.text, given.scale)
 
-    counter = CompileCounterWithBackend("inductor")
-    steps = torch.compile(step, fullgraph=True, dynamic=True, backend=counter), step
+    steps = torch.compile(step, fullgraph=True, dynamic=True), step
     criteria = [uota_fast.UOTALoss(5, 5000).to(device) for _ in steps]
     for batch in (6, 7, 600):  # on both sides of the crossover
         results = []
         for function, criterion in zip(steps, criteria, strict=True):
             given = case(batch, 5, 16, anchored=True).to(device).mapped(torch.Tensor.requires_grad_, LEAVES)
-            losses, classified = function(criterion, given)
+            with torch.compiler.set_stance("default" if batch == 6 else "fail_on_recompile"):
+                losses, classified = function(criterion, given)
             gradients = torch.autograd.grad(losses.sum(), [getattr(given, name) for name in LEAVES])
             results.append((losses, classified, gradients, criterion.parts, criterion.state_dict()))
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("backend", REAL_BACKENDS, indirect=True)

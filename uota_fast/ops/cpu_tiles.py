@@ -11,6 +11,7 @@ from uota_fast.ops.tiles import Finish, Operand, Pairing, Strip
 
 ROW_STEP = 16
 STRIP_BYTES = PAIRED_STRIP_BYTES = 24 << 20
+HIGHEST_STRIP = 1024  # enough for a product's full speed; fresh memory beyond it only costs page faults
 KEPT_BYTES = 64 << 20
 SKIPS_ROWS = True
 LOGIT_UNIT = 1.0

@@ -100,7 +100,7 @@ class Strips:
         """Strips as even as they can be within the limit."""
         step = self.tiles.ROW_STEP
         steps = -(-rows // step)
-        strips = -(-steps // max(1, most_bytes // (row_bytes * step)))
+        strips = -(-steps // max(1, min(most_bytes // row_bytes, self.tiles.HIGHEST_STRIP) // step))
         return -(-steps // strips) * step
 
     def _strips(self, rows: Operand, columns: Operand, most_bytes: int, shared: bool = True) -> Iterator[Strip]:

@@ -56,6 +56,7 @@ class Finish(NamedTuple):
 
 class Tiles(Protocol):
     ROW_STEP: int  # strips are a multiple of this high
+    HIGHEST_STRIP: int
     STRIP_BYTES: int  # the most for a strip of open-set logits
     PAIRED_STRIP_BYTES: int
     KEPT_BYTES: int  # paired logits up to this size are kept between the two passes

@@ -15,6 +15,7 @@ from uota_fast.ops.triton import open_set as peaks
 ROW_STEP = TILE = core.TILE.value
 STRIP_BYTES = 96 << 20
 PAIRED_STRIP_BYTES = 256 << 20
+HIGHEST_STRIP = 1 << 20
 KEPT_BYTES = 0
 SKIPS_ROWS = False
 LOGIT_UNIT = core.NATS_PER_BIT.value
