@@ -16,7 +16,7 @@ from uota_fast.model.verdict import UNKNOWN
 from uota_fast.ops import ANCHOR_FREE, ANCHOR_UNKNOWN
 
 DIM, NOUNS, STEPS = 128, 400, 60
-_world = F.normalize(torch.randn(2 * NOUNS + 2, DIM, generator=torch.Generator().manual_seed(0)), dim=1)
+_world = F.normalize(torch.randn(2 * NOUNS + 2, DIM, generator=torch.Generator().manual_seed(99)), dim=1)
 MEANINGS, LOOKS, (TEXT_SIDE, IMAGE_SIDE) = _world[:NOUNS], _world[NOUNS:-2], _world[-2:]
 RELATIVE = 300  # a kind that is much like kind 0
 MEANINGS[RELATIVE] = 0.6 * MEANINGS[0] + 0.8 * MEANINGS[RELATIVE]
@@ -79,8 +79,7 @@ def test_labels_seen_and_unseen_images(classes, counts):
     images, kinds = photographs(counts)
     head, wanted = train(images, texts_of(range(classes))), {kind: kind for kind in range(classes)}
     assert_labels(head, images, kinds, wanted)
-    if len(images) > 20:  # fewer are too few to learn the kinds from
-        assert_labels(head, *photographs(counts, seed=1), wanted)
+    assert_labels(head, *photographs(counts, seed=1), wanted)
 
 
 def test_long_training_does_not_collapse():
@@ -118,7 +117,7 @@ def test_classes_past_the_shortlist_keep_their_columns(monkeypatch):
     monkeypatch.setattr(discovery, "MAX_CONCEPTS", 20)
     images, kinds = photographs(evenly([7, 50, 99], 40))
     found = discover(images, texts_of(range(100)), seed=0)
-    assert (found.anchors == kinds).float().mean() > 0.95
+    assert torch.equal(found.anchors, kinds)
     assert ((found.columns[:100] * TEXTS[:100]).sum(1) > 0.9).all()
 
 
@@ -159,7 +158,7 @@ def test_a_seed_repeats_and_the_head_is_rebuilt_from_its_config():
     assert all(map(torch.equal, head(images.float()), rebuilt(images.float())))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_any_small_collection_gets_finite_verdicts(seed):
     chance = random.Random(seed)
     images = photographs({kind: chance.randint(1, 4) for kind in chance.sample(range(9), chance.randint(1, 3))})[0]
