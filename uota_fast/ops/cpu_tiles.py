@@ -50,7 +50,7 @@ def _pairing_at(pairing: Pairing) -> tuple:
 
 
 def classify(rows: Operand, columns: Operand, scale: Scalar, label: Tensor, confidence: Tensor) -> None:
-    strip = Strip(rows.values.new_empty(rows.count, padded(columns.count))[:, : columns.count], rows, columns, 0, 0)
+    strip = Strip(rows.values.new_empty(rows.size, padded(columns.size))[:, : columns.size], rows, columns, 0, 0)
     threads = torch.get_num_threads()
     _native.classify_strip(_multiplied(strip), float(scale), label.data_ptr(), confidence.data_ptr(), threads)
 

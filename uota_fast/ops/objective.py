@@ -110,7 +110,7 @@ class UOTALoss(nn.Module):
         scale, anchors = checks.scalar("scale", scale, view1), checks.anchors(anchors, view1, self.num_classes)
         parts = self.__dict__["parts"] = view1.new_empty(len(TERMS), dtype=torch.float32)
         running = (buffers["count_in"], buffers["count_out"]) if self.training else (None, None)
-        update = Update(*running, keep, self.gamma if self.beta is None else -1.0, parts)
+        update = Update(running[0], running[1], keep, self.gamma if self.beta is None else -1.0, parts)
         thresholds = buffers["threshold_in"], buffers["threshold_out"]
         rule = Rule(*thresholds, self.delta_in, self.delta_out, anchors, None, update)
         task = Task(OPEN_SET, contrast, True, 0, self._weights(), rule)

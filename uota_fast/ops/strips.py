@@ -132,7 +132,7 @@ class Strips:
         assert rule.counts is not None
         rule.counts.zero_()
         lessons = rows.lengths.new_empty(6, rows.values.shape[0])
-        dtype = rows.values.dtype if columns.count <= _FEW_CLASSES else torch.float32
+        dtype = rows.values.dtype if columns.size <= _FEW_CLASSES else torch.float32
         directions = _sums_like(rows, dtype) if for_rows else None
         # The two losses' upstream gradients come later, so the text gets a sum for each.
         text_sums = [_sums_like(columns) if for_columns else None for _ in range(2)]
@@ -146,8 +146,8 @@ class Strips:
                     live = pulls[side].nonzero()[:, 0] if self.tiles.SKIPS_ROWS else slice(None)
                     weighted = (rows.values[strip.span][live] * pulls[side][live, None]).to(rows.values.dtype)
                     _product(sums, strip.values[live].T, weighted, add=strip.start > 0)
-        losses = lessons[0, : rows.count].mean(), lessons[1, : rows.count].mean()
-        return losses, directions, lessons[2:4], *text_sums, lessons[4:, : rows.count].sum(dim=1) if for_scale else None
+        losses = lessons[0, : rows.size].mean(), lessons[1, : rows.size].mean()
+        return losses, directions, lessons[2:4], *text_sums, lessons[4:, : rows.size].sum(dim=1) if for_scale else None
 
     def _direct(self, directions: Tensor, strip: Strip, pulls: Tensor) -> None:
         if self.tiles.SKIPS_ROWS and len(live := pulls.any(dim=0).nonzero()[:, 0]) < 0.9 * len(directions):
@@ -178,14 +178,14 @@ class Strips:
         for strip in strips:
             tiles.rest(strip, scale, pairing)
         margins = (rests - pairing.matched).mul_(tiles.LOGIT_UNIT)
-        losses = F.softplus(margins[:, : rows.count])
+        losses = F.softplus(margins[:, : rows.size])
         torch.sigmoid(margins, out=pairing.pulls)
         torch.maximum(rests, pairing.matched, out=rests).add_(F.softplus(-margins.abs()), alpha=1 / tiles.LOGIT_UNIT)
 
         row_sums = _sums_like(rows) if for_rows else None
         column_sums = _sums_like(columns) if for_columns else None
         # The scale's gradient is a small difference of large terms, so it cannot come from rounded weights.
-        slope = (pairing.pulls[:, : rows.count] * losses).sum() if for_scale else None
+        slope = (pairing.pulls[:, : rows.size] * losses).sum() if for_scale else None
         for strip in strips if twice else ():
             terms = tiles.weigh(strip, scale, pairing, kept, for_scale)
             if slope is not None and terms is not None:

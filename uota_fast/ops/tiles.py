@@ -16,7 +16,7 @@ class Operand(NamedTuple):
 
     values: Tensor  # [padded rows, padded features]
     lengths: Tensor  # [2, padded rows] fp32: 1 / length, and the factor that takes `values` to unit length
-    count: int
+    size: int  # real rows
 
 
 class Strip(NamedTuple):

@@ -76,15 +76,15 @@ def _find_peaks(
     tops, labels, rests = rows.lengths.new_empty(3, height, across)
     found = tops, labels.view(torch.int32), rests
     _launch_tiles(
-        peaks.peaks_kernel, rows, columns, down * across, scale, start, down, across, columns.count, *found, *optional
+        peaks.peaks_kernel, rows, columns, down * across, scale, start, down, across, columns.size, *found, *optional
     )
     return found
 
 
 def classify(rows: Operand, columns: Operand, scale: Scalar, label: Tensor, confidence: Tensor) -> None:
     found = _find_peaks(rows, columns, scale, 0, rows.values.shape[0], None, None)
-    grid = (-(-rows.count // peaks.JUDGED_ROWS.value),)
-    _launch(peaks.classify_kernel, grid, *found, found[0].shape[1], rows.count, label, confidence)
+    grid = (-(-rows.size // peaks.JUDGED_ROWS.value),)
+    _launch(peaks.classify_kernel, grid, *found, found[0].shape[1], rows.size, label, confidence)
 
 
 def open_set(strip: Strip, scale: Scalar, rule: Rule, lessons: Tensor, for_scale: bool) -> None:
@@ -97,7 +97,7 @@ def open_set(strip: Strip, scale: Scalar, rule: Rule, lessons: Tensor, for_scale
         peaks.judge_kernel,
         (height // peaks.JUDGED_ROWS.value,),
         *_operands(rows, columns),
-        *(scale, start, across, rows.count, lessons.shape[1], columns.count),
+        *(scale, start, across, rows.size, lessons.shape[1], columns.size),
         *(*found, means),
         *(
             rule.threshold_in,
@@ -117,7 +117,7 @@ def open_set(strip: Strip, scale: Scalar, rule: Rule, lessons: Tensor, for_scale
 def _launch_paired(kernel: Any, strip: Strip, scale: Scalar, pairing: Pairing, *arguments: Tensor | None) -> None:
     values, rows, columns, start, first_column = strip
     down, across = values.shape[0] // TILE, values.shape[1] // TILE
-    sizes = start, first_column, down, across, rows.count, columns.count, pairing.task.offset
+    sizes = start, first_column, down, across, rows.size, columns.size, pairing.task.offset
     _launch_tiles(kernel, rows, columns, down * across, scale, *sizes, *arguments, CONTRAST=pairing.task.contrast)
 
 
