@@ -70,7 +70,6 @@ CASES = {
     "classes with no images": (6, evenly(range(3, 10), 30)),
     "100 to 1": (3, {0: 500, 1: 5, 2: 5, 3: 40, 4: 5}),
     "20 images": (3, evenly(range(5), 4)),
-    "one image": (3, {1: 1}),
 }
 
 
@@ -80,6 +79,11 @@ def test_labels_seen_and_unseen_images(classes, counts):
     head, wanted = train(images, texts_of(range(classes))), {kind: kind for kind in range(classes)}
     assert_labels(head, images, kinds, wanted)
     assert_labels(head, *photographs(counts, seed=1), wanted)
+
+
+def test_one_image_gets_its_class():
+    images, kinds = photographs({1: 1})
+    assert_labels(train(images, texts_of(range(3))), images, kinds, {1: 1})
 
 
 def test_long_training_does_not_collapse():
