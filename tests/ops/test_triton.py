@@ -9,7 +9,9 @@ import torch
 
 pytest.importorskip("triton")
 
-TARGETS = ["90:bfloat16", "80:float16"]
+# Bytes a thread. Two programs a multiprocessor leave 128 registers, and sm_80 holds its operands in them too.
+MOST_SPILLED = {"90:bfloat16": 256, "80:float16": 512}
+TARGETS = list(MOST_SPILLED)
 SHARED_BYTES = 99 * 1024  # the most for one block on sm_86 and sm_89; sm_80 and sm_90 allow more
 
 
@@ -50,7 +52,7 @@ def test_ahead_of_time(output_of, target):
         assert kernel["shared"] <= SHARED_BYTES, kernel
     for kernel in tiles:
         assert kernel["HGMMA" if target.startswith("90") else "HMMA"] and kernel["LDGSTS"], kernel
-        assert kernel["stack"] <= 256, kernel
+        assert kernel["stack"] <= MOST_SPILLED[target], kernel
 
 
 @pytest.mark.parametrize("op", ["open_set_loss", "nt_xent", "clip_loss"])
