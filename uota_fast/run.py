@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,10 @@ from uota_fast.data.classes import UNKNOWN_LABEL, fold
 from uota_fast.data.sources import Images
 from uota_fast.data.tables import write_table
 from uota_fast.errors import UotaError
+from uota_fast.model.anchored_head import AnchoredHead
 from uota_fast.model.clip import Clip
+from uota_fast.model.head import ThresholdHead
+from uota_fast.model.taught import Taught
 from uota_fast.model.verdict import UNKNOWN, Verdict
 from uota_fast.settings import Settings
 from uota_fast.storage import atomic
@@ -38,7 +40,7 @@ PREDICTIONS = "predictions.csv"
 _ANSWERS = "answers.json"
 SKIPPED = "skipped.csv"
 # The only classes that a run can name, by the name that it stores.
-_MODULES = {"ThresholdHead": "head", "AnchoredHead": "anchored_head", "Taught": "taught"}
+_MODULES = {"ThresholdHead": ThresholdHead, "AnchoredHead": AnchoredHead, "Taught": Taught}
 _DECIDE_LOGITS = 2**25
 
 
@@ -120,8 +122,10 @@ class Run:
             self.classes = [concept.name for concept in self.settings.classes]
             self.labels: list[str] = self.classes + manifest["taught_names"]
             self._weights = self._tensors("weights_file")
-            self.head = _rebuild(manifest["head"], self._part("head"))
-            self.taught = _rebuild(manifest["taught"], self._part("taught")) if manifest["taught"] else None
+            self.head: AnchoredHead | ThresholdHead = _rebuild(manifest["head"], self._part("head"))
+            self.taught: Taught | None = (
+                _rebuild(manifest["taught"], self._part("taught")) if manifest["taught"] else None
+            )
         saved = _read_json(self.folder / _ANSWERS) if (self.folder / _ANSWERS).exists() else {}
         self.answers: dict[str, str] = saved.get("answers", {})
         self.asked: set[str] = set(saved.get("asked", ()))
@@ -328,10 +332,9 @@ def _describe(module: nn.Module) -> dict[str, Any]:
     return {"kind": type(module).__name__, "config": module.config}
 
 
-def _rebuild(description: dict[str, Any], state: dict[str, Tensor]) -> nn.Module:
-    kind = description["kind"]
+def _rebuild(description: dict[str, Any], state: dict[str, Tensor]) -> Any:
     with torch.random.fork_rng(devices=[]):
-        module = getattr(import_module(f"uota_fast.model.{_MODULES[kind]}"), kind)(**description["config"])
+        module = _MODULES[description["kind"]](**description["config"])
     module.load_state_dict(state)
     return module.eval().requires_grad_(False)
 

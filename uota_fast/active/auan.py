@@ -167,7 +167,7 @@ class Auan:
                 progress = self.done / self.steps
                 self.optimiser.param_groups[0]["lr"] = learning_rate(progress)
                 self.optimiser.zero_grad()
-                sum(self.loss(batch, progress).values()).backward()
+                sum(self.loss(batch, progress).values(), torch.zeros(())).backward()
                 self.optimiser.step()
                 self.done += 1
         self.network.eval()

@@ -38,7 +38,7 @@ class ResNetTower:
             raise UotaError(
                 f"{_RESNET_WEIGHTS} could not be downloaded; check the connection and try again."
             ) from error
-        self.device, self.model = device, model.eval().to(device, memory_format=torch.channels_last)
+        self.device, self.model = device, model.eval().to(device).to(memory_format=torch.channels_last)
         config = timm.data.resolve_model_data_config(model)
         self.mean, self.std = (torch.tensor(config[name], device=device) for name in ("mean", "std"))
         self.size = config["input_size"][-1]

@@ -83,7 +83,7 @@ def simulate(source: Labelled, oracle: Labelled, target: Target, plan: Plan, see
     for name in plan.variants:
         strategy, curricula, spreading = VARIANTS[name]
         if curricula not in warmed:
-            settings = {"steps": plan.steps, "seed": seed, "rounds": plan.rounds}
+            settings: dict[str, Any] = {"steps": plan.steps, "seed": seed, "rounds": plan.rounds}
             warmed[curricula] = Auan(*source, target, oracle.labels, curricula=curricula, **settings)
             warmed[curricula].warm_up()
         auan = deepcopy(warmed[curricula], {id(target): target})

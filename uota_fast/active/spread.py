@@ -82,7 +82,8 @@ def _first_groups(
     features: Tensor, head_label: Tensor, rows: Tensor, answers: Tensor, seed: int
 ) -> tuple[Tensor, Tensor]:
     """Each image's group [n], and each group's label."""
-    group, labels = torch.empty_like(head_label), []
+    group = torch.empty_like(head_label)
+    labels: list[int] = []
 
     def add(members: Tensor, label: int, count: int) -> None:
         group[members] = len(labels) + (clusters(features[members], count, seed) if count > 1 else 0)

@@ -40,7 +40,7 @@ def fit(run: Run, source: Source | None) -> Fitted:
         return Fitted(None, [])
     source_names = [] if source is None else source.config["names"]
     index = {UNKNOWN_LABEL: UNKNOWN} | {fold(name): label for label, name in enumerate(run.classes)}
-    new_names = []
+    new_names: list[str] = []
     for name in dict.fromkeys([*answers.values(), *source_names]):
         if fold(name) not in index:
             index[fold(name)] = len(run.classes) + len(new_names)
