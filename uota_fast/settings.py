@@ -7,8 +7,8 @@ from uota_fast.data.classes import Concept, check_classes
 from uota_fast.errors import UotaError
 
 TERMS = ("in", "out", "contrast")
-# Steps, batch size and learning rate. The anchored head's are its own module's.
-_SCHEDULES = {
+# Steps, batch size and learning rate.
+SCHEDULES = {
     ("anchored", "blocks"): (400, 32, 1e-4),
     ("anchored", "head"): (400, 64, 1e-3),
     ("paper", "blocks"): (5000, 32, 1e-5),
@@ -50,7 +50,7 @@ class Settings:
 
     def with_defaults(self, on_gpu: bool) -> "Settings":
         adapter = self.adapter or ("blocks" if on_gpu or self.recipe == "paper" else "head")
-        steps, batch_size, learning_rate = _SCHEDULES.get((self.recipe, adapter), (None, None, None))
+        steps, batch_size, learning_rate = SCHEDULES[self.recipe, adapter]
         return replace(
             self,
             model=self.model or ("ViT-L-14" if on_gpu else "ViT-B-32"),

@@ -13,11 +13,11 @@ from uota_fast.adapt.objective import CleanViews, Objective
 from uota_fast.adapt.texts import Texts, describe
 from uota_fast.model.anchored_head import AnchoredHead
 from uota_fast.ops import UOTALoss
-from uota_fast.settings import _SCHEDULES
+from uota_fast.settings import SCHEDULES
 
 __all__ = ["Discovery", "Texts", "describe", "discover", "fit_head", "name_images"]
 
-STEPS, BATCH_SIZE, LEARNING_RATE = _SCHEDULES["anchored", "head"]
+STEPS, BATCH_SIZE, LEARNING_RATE = SCHEDULES["anchored", "head"]
 
 
 def fit_head(
