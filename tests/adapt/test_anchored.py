@@ -12,6 +12,7 @@ from uota_fast.adapt import discovery
 from uota_fast.adapt.anchored import discover, fit_head, name_images
 from uota_fast.adapt.survey import distinct_rows
 from uota_fast.adapt.texts import Nouns, Texts
+from uota_fast.model.anchored_head import AnchoredHead
 from uota_fast.model.verdict import UNKNOWN
 from uota_fast.ops import ANCHOR_FREE, ANCHOR_UNKNOWN
 
@@ -172,3 +173,11 @@ def test_any_small_collection_gets_finite_verdicts(seed):
     assert ((verdict.label >= UNKNOWN) & (verdict.label < texts.classes)).all()
     assert all(((values >= 0) & (values <= 1)).all() for values in verdict[1:])
     assert len(name_images(images, texts)) == len(images)
+
+
+def test_confidence_is_softened_and_labels_are_not():
+    head = AnchoredHead(classes=1, backgrounds=1, dim=2)
+    head.columns.copy_(torch.eye(2))
+    verdict = head(torch.tensor([[0.8, 0.6], [0.6, 0.8]]))  # logits 20 apart
+    assert verdict.label.tolist() == [0, UNKNOWN]
+    torch.testing.assert_close(1 - verdict.confidence, torch.tensor([-20 / 3] * 2).sigmoid(), atol=1e-6, rtol=1e-3)

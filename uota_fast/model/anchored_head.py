@@ -7,6 +7,9 @@ from torch.nn import functional as F
 from uota_fast.model.head import CLIP_SCALE, HeadAdapter
 from uota_fast.model.verdict import UNKNOWN, Verdict
 
+# Training on its own anchors makes the head sure even of its mistakes. This changes confidences, never labels.
+SOFTENING = 3.0
+
 
 class AnchoredHead(nn.Module):
     """A softmax over the classes and over background columns, which stand for the things that are none of them."""
@@ -22,12 +25,16 @@ class AnchoredHead(nn.Module):
 
     def probabilities(self, embeddings: Tensor) -> Tensor:
         """[N, classes]. What a row lacks of 1 is the probability of unknown."""
-        logits = CLIP_SCALE * F.normalize(self.adapter(embeddings), dim=1) @ self.columns.T
-        return logits.softmax(1)[:, : self.classes]
+        return self._logits(embeddings).softmax(1)[:, : self.classes]
 
     def forward(self, embeddings: Tensor) -> Verdict:
-        probabilities = self.probabilities(embeddings)
-        peak, label = probabilities.max(1)
-        known = probabilities.sum(1).clamp(max=1)
+        logits = self._logits(embeddings)
+        of_classes, of_backgrounds = logits[:, : self.classes], logits[:, self.classes :]
+        known = logits.softmax(1)[:, : self.classes].sum(1).clamp(max=1)
         rejected = known < 0.5
-        return Verdict(torch.where(rejected, UNKNOWN, label), torch.where(rejected, 1 - known, peak), known)
+        softened = (torch.cat([of_classes, of_backgrounds.logsumexp(1, keepdim=True)], 1) / SOFTENING).softmax(1)
+        confidence = torch.where(rejected, softened[:, -1], softened[:, :-1].amax(1))
+        return Verdict(torch.where(rejected, UNKNOWN, of_classes.argmax(1)), confidence, known)
+
+    def _logits(self, embeddings: Tensor) -> Tensor:
+        return CLIP_SCALE * F.normalize(self.adapter(embeddings), dim=1) @ self.columns.T
