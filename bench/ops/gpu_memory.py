@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import uota_fast
 from bench.ops.cases import ON_GPU, targets
-from uota_fast.ops import functional
+from uota_fast.ops import functional, strips
 from uota_fast.ops.strips import Strips
 from uota_fast.ops.triton import tiles
 
@@ -36,6 +36,7 @@ def peak_mebibytes(op, batch, classes, features=768, dtype=torch.bfloat16):
     text, threshold = torch.empty(classes, features, dtype=dtype, device="meta"), torch.empty(classes, device="meta")
     with (
         patch.object(tiles, "_launch", lambda *arguments, **options: None),
+        patch.object(strips, "_product", lambda *arguments, **options: None),  # it allocates nothing
         patch.multiple(functional, is_fused=lambda *_: True, choose=lambda *_: Strips(tiles)),
         Allocations(view1, view2, text, threshold) as allocations,
     ):

@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.model.compile_ahead import describe
+from uota_fast.ops import strips
 from uota_fast.ops.strips import Strips
 from uota_fast.ops.task import BOTH_WAYS, CLASSIFY, NONE, ONE_WAY, OPEN_SET, Fused, Rule, Task
 from uota_fast.ops.triton import tiles
@@ -54,7 +55,8 @@ def kernels_for(architecture, dtype):
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
     )
-    with patch.object(triton.JITFunction, "run", compile_only):
+    # cuBLAS's products are left out: torch 2.11 cannot run them on meta tensors.
+    with patch.object(triton.JITFunction, "run", compile_only), patch.object(strips, "_product"):
         for classes in (1000, 3000):  # Directions are in half precision for the first, and fp32 for the second.
             run_every_op(512, classes, dtype)
         first = len(compiled)

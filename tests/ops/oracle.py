@@ -57,7 +57,8 @@ def case(batch, classes, features, dtype=torch.float32, seed=0, anchored=False):
 
 def call(op, given, backend):
     """The loss, if there is one, and the op's other results."""
-    view1, view2, text, scale, temperature, threshold_in, threshold_out, anchors = vars(given).values()
+    view1, view2, text, scale, temperature = given.view1, given.view2, given.text, given.scale, given.temperature
+    threshold_in, threshold_out, anchors = given.threshold_in, given.threshold_out, given.anchors
     if op == "open_set_loss":
         found = uota_fast.open_set_loss(
             view1, view2, text, scale, threshold_in, threshold_out, anchors=anchors, backend=backend
