@@ -96,7 +96,8 @@ class UOTALoss(nn.Module):
         self._check_text(text, view1)
         temperature = checks.scalar("temperature", self.temperature if temperature is None else temperature, view1)
         ranks, rows, contrast = self._ranks(), 2 * view1.shape[0], "contrast" in self.terms
-        keep = max(0.0, 1 - rows * ranks / self.dataset_size)
+        # The max is of integers: Inductor truncates that of a symbolic float, which would forget the running counts.
+        keep = max(0, self.dataset_size - rows * ranks) / self.dataset_size
         if (
             ranks > 1
             or torch.compiler.is_compiling()
