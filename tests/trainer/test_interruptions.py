@@ -18,7 +18,8 @@ from uota_fast.run import Run
 # Trains in a forked child for each "module:function:call:signal", which signals itself on that call.
 # One process imports torch for all of them.
 KILLER = """
-import importlib, os, sys
+import importlib, os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
 import open_clip, uota_fast.pipeline, uota_fast.evaluate.report
 from uota_fast.cli import main
 

@@ -21,7 +21,8 @@ def neighbour_graph(features: Tensor) -> Tensor:
     weight = torch.where(row == column, 1e-3, similarity.clamp_min(0) ** 3).repeat(2)
     edges = torch.stack([torch.cat([row, column]), torch.cat([column, row])])
     degree = torch.zeros(count).index_add_(0, edges[0], weight).clamp_min(1e-12)
-    return torch.sparse_coo_tensor(edges, weight / degree[edges[0]], (count, count), check_invariants=False).coalesce()
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        return torch.sparse_coo_tensor(edges, weight / degree[edges[0]], (count, count)).coalesce()
 
 
 def smoothed(features: Tensor) -> Tensor:

@@ -115,4 +115,5 @@ def _links(features: Tensor, neighbours: int) -> Tensor:
     pairs = torch.cat([pairs, pairs.flip(0), itself], dim=1)
     weights = torch.cat([weights, weights, torch.full((size,), 1e-6)])  # a lone image has no direction from the mean
     weights /= torch.zeros(size).index_add_(0, pairs[0], weights)[pairs[0]]
-    return torch.sparse_coo_tensor(pairs, weights, (size, size), check_invariants=False).coalesce()
+    with torch.sparse.check_sparse_tensor_invariants(False):  # torch 2.11 warns unless it is told in this way
+        return torch.sparse_coo_tensor(pairs, weights, (size, size)).coalesce()
