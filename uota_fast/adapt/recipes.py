@@ -21,6 +21,8 @@ from uota_fast.model.tower import Tower
 from uota_fast.ops import ANCHOR_FREE, ANCHOR_KNOWN, UOTALoss
 from uota_fast.settings import Settings
 
+_MOST_COUNTED = 2**17  # images that the class counts start from; a million would not fit a small GPU
+
 
 class Adapted(NamedTuple):
     head: nn.Module
@@ -97,7 +99,8 @@ class Job:
         settings, device = self.settings, self.tower.device
         criterion = UOTALoss(len(text), len(self.frozen), backend=settings.backend, **self._loss_options)
         objective = Objective(views, criterion, text, learn_temperatures=settings.recipe == "paper").to(device)
-        criterion.start(self.frozen[ranks.index() :: ranks.count()].to(device).float(), objective.text, CLIP_SCALE)
+        counted = self.frozen[:: 1 + len(self.frozen) // _MOST_COUNTED]
+        criterion.start(counted[ranks.index() :: ranks.count()].to(device).float(), objective.text, CLIP_SCALE)
         return objective
 
     def _train_head(self, objective: Objective) -> History:
