@@ -4,6 +4,7 @@ DATA holds tasks.json and the folders that it names. Labels only score. Exits wi
 """
 
 import argparse
+import json
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from torch.nn import functional as F
 from bench import prototype
 from bench.devdata import embedded, tasks
 from uota_fast.adapt.anchored import STEPS, Texts, describe, discover, fit_head
+from uota_fast.adapt.belief import Weights
 from uota_fast.data.classes import Concept
 from uota_fast.evaluate.metrics import score
 from uota_fast.model.clip import load_clip
@@ -38,6 +40,7 @@ class Task:
     classes: list[Concept]
     reject: tuple[Concept, ...] = ()
     steps: int = STEPS
+    folder: str = ""
 
     @property
     def truth(self) -> Tensor:
@@ -61,7 +64,8 @@ class Task:
 
 
 class Bench:
-    def __init__(self, data: Path, model: str) -> None:
+    def __init__(self, data: Path, model: str, held_out: Path | None = None) -> None:
+        self.held_out = json.loads(held_out.read_text()) if held_out else None
         self.data, self.model, self.clip = data, model, load_clip(model)
         self.missed: list[str] = []
 
@@ -73,14 +77,15 @@ class Bench:
 
     def collection(self, folder: str) -> Task:
         _, labels, embeddings = embedded(self.data, folder, self.model)
-        return Task(embeddings.half(), labels, [])
+        return Task(embeddings.half(), labels, [], folder=folder)
 
     def texts(self, task: Task) -> Texts:
         return describe(self.clip, task.classes, task.reject)
 
     def train(self, task: Task, seed: int = 0) -> nn.Module:
         texts = self.texts(task)
-        found = discover(task.embeddings, texts, seed=seed)
+        weights = Weights(**self.held_out[task.folder]) if self.held_out else None
+        found = discover(task.embeddings, texts, seed=seed, weights=weights)
         return fit_head(task.embeddings, texts, found, seed=seed, steps=task.steps, backend="native")[0]
 
     def otsu(self, task: Task) -> float:
@@ -104,27 +109,28 @@ def judged(head: nn.Module, task: Task) -> float:
     return task.score(head(task.embeddings.float()).label)
 
 
-def halves(task: Task) -> tuple[Task, Task]:
-    """Two thirds to train on and a third to hold out. Identical images stay on one side."""
+def unseen(bench: Bench, task: Task) -> float:
+    """Each third is labelled by a head that was trained on the other two. Identical images stay together."""
     groups = task.embeddings.float().unique(dim=0, return_inverse=True)[1]
-    held = torch.randperm(len(groups), generator=torch.Generator().manual_seed(0))[groups] % 3 == 0
-    return task.take((~held).nonzero()[:, 0].tolist()), task.take(held.nonzero()[:, 0].tolist())
+    thirds = torch.randperm(len(groups), generator=torch.Generator().manual_seed(0))[groups] % 3
+    label = torch.empty_like(thirds)
+    for third in range(3):
+        head = bench.train(task.take((thirds != third).nonzero()[:, 0].tolist()))
+        label[thirds == third] = head(task.embeddings[thirds == third].float()).label
+    return task.score(label)
 
 
 def run_tasks(bench: Bench, names: list[str], seeds: int) -> None:
-    """`seen` and `unseen` score the same held-out third, after training with it and without."""
-    print(f"{'task':14} {'default':>7} {'range':>9} {'Otsu':>5} {'seen':>5} {'unseen':>6}")
+    print(f"{'task':14} {'default':>7} {'range':>9} {'Otsu':>5} {'unseen':>6}")
     scores, leads, losses = {}, [], []
     for name in names:
         task = bench.task(name)
-        heads = [bench.train(task, seed) for seed in range(seeds)]
-        each, baseline, (kept, held) = [judged(head, task) for head in heads], bench.otsu(task), halves(task)
-        seen, unseen = judged(heads[0], held), judged(bench.train(kept), held)
-        scores[name] = mean(each)
-        leads.append(mean(each) - baseline)
-        losses.append(seen - unseen)
+        each = [judged(bench.train(task, seed), task) for seed in range(seeds)]
+        scores[name], baseline, new = mean(each), bench.otsu(task), unseen(bench, task)
+        leads.append(scores[name] - baseline)
+        losses.append(scores[name] - new)
         spread = f"{min(each):.1f}-{max(each):.1f}"
-        print(f"{name:14} {mean(each):7.1f} {spread:>9} {baseline:5.1f} {seen:5.1f} {unseen:6.1f}", flush=True)
+        print(f"{name:14} {scores[name]:7.1f} {spread:>9} {baseline:5.1f} {new:6.1f}", flush=True)
     if set(OFFICE) <= set(names):
         bench.check("Office-31", mean(scores[name] for name in OFFICE), OFFICE_TARGETS.get(bench.model, 0))
     if len(names) == len(tasks(bench.data)):
@@ -194,7 +200,10 @@ def edge_cases(bench: Bench) -> Iterator[tuple[str, Task]]:
     yield "95% unknowns (amazon)", amazon.thinned(lambda label: 11 if label in known else 1000)
     yield "each unknown one of a kind (caltech)", bench.task("caltech_30").thinned(_lone_unknowns(bench))
     yield "classes with no images", webcam.with_classes(*known, "giraffe", "mug", "keyboard")
+    absent = tasks(bench.data)["grocery"]["known"] + tasks(bench.data)["caltech_30"]["known"][:15]
+    yield "35 classes with no images", webcam.with_classes(*known, *absent)
     yield "100:1 (amazon)", amazon.thinned(lambda label: 100 if label == "calculator" else 1)
+    yield "24:1 (clothing)", clothing.thinned(lambda label: 120 if label == "dress" else 5)
     crowd = torch.cat([few.embeddings, grown(chairs, 2000)])
     yield "100:1, 2,000 blended chairs", replace(few, embeddings=crowd, labels=few.labels + ["desk_chair"] * 2000)
     copies = webcam.take(list(range(len(webcam.labels))) * 10)
@@ -237,8 +246,9 @@ def main() -> None:
     parser.add_argument("--model", default="ViT-B-32")
     parser.add_argument("--tasks", nargs="+", help="the names of some tasks (default: all)")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--held-out", type=Path, help="weights that bench.fit made without each collection")
     options = parser.parse_args()
-    bench = Bench(options.data, options.model)
+    bench = Bench(options.data, options.model, options.held_out)
     parts = {
         "tasks": lambda: run_tasks(bench, options.tasks or list(tasks(options.data)), options.seeds),
         "splits": lambda: run_splits(bench),

@@ -10,6 +10,9 @@ from torch.nn import functional as F
 
 from uota_fast.adapt import discovery
 from uota_fast.adapt.anchored import discover, fit_head, name_images
+from uota_fast.adapt.belief import Weights, believe
+from uota_fast.adapt.evidence import gather
+from uota_fast.adapt.reading import read
 from uota_fast.adapt.survey import distinct_rows
 from uota_fast.adapt.texts import Nouns, Texts
 from uota_fast.model.anchored_head import AnchoredHead
@@ -38,9 +41,8 @@ def texts_of(classes, reject=(), aliases=(), subtypes=()):
     families = [[kind] for kind in kinds]
     families[0] += [*aliases, *subtypes]
     owners = torch.tensor([*range(len(kinds)), *[0] * len(aliases)])
-    return Texts(
-        len(classes), [f"name {kind}" for kind in kinds], TEXTS[[*kinds, *aliases]], owners, families, VOCABULARY
-    )
+    names = TEXTS[[*kinds, *aliases]]
+    return Texts(len(classes), [f"name {kind}" for kind in kinds], names, names, owners, families, VOCABULARY)
 
 
 def train(images, texts, steps=STEPS, seed=0):
@@ -69,6 +71,7 @@ CASES = {
     "nothing but unknowns": (3, evenly(range(3, 9), 30)),
     "every unknown one of a kind": (4, evenly(range(4), 60) | evenly(range(4, 44), 1)),
     "classes with no images": (6, evenly(range(3, 10), 30)),
+    "mostly classes with no images": (30, evenly(range(27, 34), 30)),
     "100 to 1": (3, {0: 500, 1: 5, 2: 5, 3: 40, 4: 5}),
     "20 images": (3, evenly(range(5), 4)),
 }
@@ -103,6 +106,20 @@ def test_copies_change_no_anchor():
     copied = discover(torch.cat([images] * 5 + [images[:1]] * 3000), texts, seed=0).anchors
     assert torch.equal(copied[: len(images)].clamp_max(4), once.clamp_max(4))
     assert (copied[5 * len(images) :] == once[0]).all()
+
+
+@pytest.mark.parametrize("classes", [1, 2, 5])
+def test_beliefs_are_probabilities_and_ignore_the_order_of_classes(classes):
+    images, order = photographs(evenly(range(8), 10))[0], list(range(classes))
+    surveyed = discovery.survey_sample(images, texts_of(order), 0)
+    forward, backward = (
+        gather(surveyed, read(surveyed, VOCABULARY), texts_of(kinds)) for kinds in (order, order[::-1])
+    )
+    weights = Weights.shipped()
+    assert set(weights.clues) == {"constant", *forward.clues}
+    belief = believe(forward, weights)[-1]
+    torch.testing.assert_close(belief.sum(1), torch.ones(len(belief)))
+    torch.testing.assert_close(believe(backward, weights)[-1][:, [*order[::-1], -1]], belief, atol=1e-3, rtol=0)
 
 
 def test_distinct_rows_keeps_one_of_each():

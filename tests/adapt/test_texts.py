@@ -33,12 +33,19 @@ def test_embeddings_are_the_models_own(clip, monkeypatch, causal, device):
         ("back_pack", "rucksack", "bag"),
         ("knives", "cleaver", "fork"),
         ("person", "girl", "cat"),
+        ("Peaches", "peach", "plum"),
+        ("peach", "peach orchard", "orchard"),
     ],
 )
 def test_a_family_holds_other_names_and_subtypes_but_no_siblings(name, inside, outside):
     family = {vocabulary().words[row] for row in vocabulary().family(name)}
     assert inside in family
     assert outside in set(vocabulary().words) - family
+
+
+@pytest.mark.parametrize("name", ["red car", "dalmatian pup", "", "猫"])
+def test_a_narrower_or_unlisted_name_has_no_family(name):
+    assert not vocabulary().family(name)
 
 
 def test_a_noun_goes_to_the_narrowest_name(clip):
@@ -61,4 +68,4 @@ def test_nouns_are_embedded_once_and_again_if_the_cache_is_damaged(clip, monkeyp
         texts.describe(clip, [Concept("dog")])
         if damage:
             next((tmp_path / "nouns").iterdir()).write_bytes(b"cut short")
-    assert sizes == [1, len(vocabulary().words), 1, 1, len(vocabulary().words)]
+    assert sizes == [5, len(vocabulary().words), 5, 5, len(vocabulary().words)]

@@ -1,86 +1,151 @@
-"""What the texts say of each surveyed image: the log odds that it shows a concept, against something unnamed."""
+"""Clues to whether a surveyed image shows a concept or something unnamed. docs/method.md explains each."""
 
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from uota_fast.adapt.survey import CHUNK, Survey
-from uota_fast.adapt.texts import Nouns, Texts
+from uota_fast.adapt.mixture import cover, settle, trust, with_strays
+from uota_fast.adapt.reading import MILD_RARITY, Reading, in_family
+from uota_fast.adapt.survey import CONTEXT, FAR, Survey
+from uota_fast.adapt.texts import SPREAD, Texts
 
-SPREAD = 2.8  # logits are scaled until an image's have this deviation over the nouns, as ViT-B/32's have at scale 100
-CONTEXT = 0.3  # the share of the collection's mean that is taken out: its medium, its shop shelves
-CANDIDATES = 6  # nouns kept for each image
-CORE = 10  # images that stand for a concept
+CANDIDATES = 3  # concepts that an image may be given
+CORE, CORE_SHARE = 10, 0.15  # images that stand for a concept: so many, or this share of a large one
+TYPICAL = 8.0  # an image this close to a concept's best in typicality counts towards its size
 ALIAS_MARGIN = 4.0  # a noun that comes this close to a name on the name's own core is partly another word for it
 SHARPNESS = 10.0  # turns cosines of looks into logits
+GROUP_GAIN, MAX_GROUPS = 6.0, 200
+GROUP_SHARPNESS = 5.0  # how fast a group's say falls off with the cosine to another
 
 
 @dataclass(frozen=True)
-class Reading:
-    """The smoothed images, scaled so that a product with a text is a logit, and the nouns that suit any of them."""
+class Groups:
+    """Images that one noun describes and that look alike, found without the user's names."""
 
-    images: Tensor  # [n, D]
-    scale: float
-    nouns: Tensor  # [C] rows of the vocabulary
-    logits: Tensor  # [n, C], less the nouns' rarity
+    members: Tensor  # [n, G]; what a row lacks of 1 belongs to no group
+    kinship: Tensor  # [G, G] weights that average over the members of a group and of the groups like it
 
-
-def read(survey: Survey, nouns: Nouns) -> Reading:
-    smoothed = survey.smooth(survey.images)
-    deviation = ((smoothed @ nouns.covariance) * smoothed).sum(1).median().clamp_min(1e-12).sqrt()
-    scale = SPREAD / float(deviation)
-    images, rarity = scale * (smoothed - CONTEXT * survey.mean), nouns.rarity
-    count = min(CANDIDATES, len(rarity))
-    rows = torch.cat([(chunk @ nouns.embeddings.T - rarity).topk(count).indices for chunk in images.split(CHUNK)])
-    rows = rows.unique()
-    return Reading(images, scale, rows, images @ nouns.embeddings[rows].T - rarity[rows])
+    def pool(self, values: Tensor) -> Tensor:
+        alone = (1 - self.members.sum(1, keepdim=True)).clamp_min(0)
+        return self.members @ (self.kinship @ (self.members.T @ values)) + alone * values
 
 
-def in_family(reading: Reading, texts: Texts) -> Tensor:
-    """[concepts, C]: whether the noun means the concept or a kind of it."""
-    return torch.stack([torch.isin(reading.nouns, torch.tensor(rows, dtype=torch.long)) for rows in texts.families])
+@dataclass(frozen=True)
+class Evidence:
+    concepts: int
+    candidates: Tensor  # [n, CANDIDATES]
+    clues: dict[str, Tensor]  # [n, CANDIDATES] each, of about unit size
+    alone: Tensor  # [n, 1] 1 for an image in no group, near 0 in a large one
+    links: Tensor
+    groups: Groups
 
 
-def log_odds(survey: Survey, reading: Reading, texts: Texts) -> Tensor:
-    """[n, concepts]. docs/method.md explains each term, and how the weights were chosen."""
+def gather(survey: Survey, reading: Reading, texts: Texts) -> Evidence:
     named, family = texts.similarity(reading.images), in_family(reading, texts)
-    top = reading.logits.amax(1, keepdim=True)
-    shares = (reading.logits - top).clamp_min_(-40).exp_()
-
-    def pooled(weights: Tensor) -> Tensor:
-        return (shares @ weights.T + 1e-12).log() + top
-
-    all_nouns = pooled(torch.ones(1, len(reading.nouns)))
-    family_lead = torch.logaddexp(named, pooled(family.float())) - all_nouns
+    lead = named - reading.logits.logsumexp(1, keepdim=True)
+    family_lead = _family_lead(named, reading.logits, family)
     # Some names score high on everything, so each is also measured against its own best images.
-    below_best = named - named.topk(min(5, len(named)), dim=0).values.mean(0)
-    name_contest = (named + below_best).log_softmax(1)
-
-    cores = _cores(named - all_nouns + family_lead + below_best + name_contest)
-    lead_on_core = cores @ reading.logits - (cores * named.T).sum(1, keepdim=True)
-    fair_lead = named - pooled((-(lead_on_core + ALIAS_MARGIN).clamp_min(0)).exp() * ~family)
-
+    below_best = _below_best(named)
+    cores = _cores(lead + family_lead + below_best + (named + below_best).log_softmax(1))
     looks = F.normalize(survey.smooth(survey.features), dim=1)
     likeness = SHARPNESS * looks @ F.normalize(cores @ looks, dim=1).T
-    # Smoothing lowers an image's logit where its neighbours suit the name less than it does: a bad sign.
-    unsupported = texts.similarity(reading.scale * (survey.images - CONTEXT * survey.mean)) - named
-    odds = (
-        0.65 * family_lead
-        + 0.25 * fair_lead
-        + 0.3 * name_contest
-        + likeness.log_softmax(1)
-        + 0.1 * likeness
-        - 0.3 * unsupported
-        + 2.55
-    )
-    # Whether an image is of some concept, and of which, are separate questions: the nouns bear on the first alone.
     choice = named + (below_best + likeness) / 2
-    return (odds + odds.gather(1, choice.argmax(1, keepdim=True)) + choice.log_softmax(1)) / 2
+    candidates = choice.topk(min(CANDIDATES, len(texts.concepts))).indices
+    groups = _groups(survey, reading, texts)
+
+    def clues() -> Iterator[tuple[str, Tensor]]:
+        """One at a time, as each may hold millions of numbers until the candidates are picked from it."""
+        yield "family lead", family_lead / 3
+        yield "family lead, below its best", _below_best(family_lead) / 3
+        usual = named.gather(1, candidates[:, :1])
+        yield "name, against the usual", (named - usual.mean()) / (usual.std(correction=0) + 0.5)
+        yield "fair lead", _fair_lead(named, reading.logits, family, cores) / 3
+        yield "choice", choice.log_softmax(1) / 3
+        yield "likeness", likeness.log_softmax(1) / 2
+        yield from _second_opinions(survey, reading, texts, named, family)
+        reach = survey.smooth(cores.T.contiguous(), FAR)
+        reach = (reach / (cores.T * reach).sum(0) + 1e-3).log() / 2 + 1.5
+        yield "reach", reach
+        yield "reach of the group", groups.pool(reach)
+        yield "core's lead", (cores.T * lead).sum(0) / 3
+        yield "vagueness", torch.special.entr(reading.logits.softmax(1)).sum(1, keepdim=True) - 2.5
+        yield "density", 5 * (survey.density - survey.density.median())[:, None]
+        yield "many images", torch.tensor(trust(len(named)))
+        yield "many concepts", torch.tensor(math.log(min(len(texts.concepts), 100)) - 2)
+
+    picked = {name: clue.expand_as(named).gather(1, candidates).asinh() for name, clue in clues()}
+    alone = (1 + groups.members @ groups.members.sum(0)).rsqrt()[:, None]
+    return Evidence(len(texts.concepts), candidates, picked, alone, survey.links, groups)
+
+
+def _second_opinions(
+    survey: Survey, reading: Reading, texts: Texts, named: Tensor, family: Tensor
+) -> Iterator[tuple[str, Tensor]]:
+    """The images and the texts compared in other ways, whose errors differ."""
+    nouns, rarity = texts.nouns.embeddings[reading.nouns], texts.nouns.rarity[reading.nouns]
+    single = reading.scale * (survey.images - CONTEXT * survey.mean)
+    yield "family lead, unsmoothed", _family_lead(texts.similarity(single), single @ nouns.T - rarity, family) / 3
+
+    reworded = texts.similarity(reading.images, texts.reworded) - named
+    yield "reworded", reworded - reworded.mean(0)
+
+    def seen_from(centre: Tensor, matrix: Tensor, context: float) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The images, and a function for texts, with the reading's spread of logits."""
+
+        def moved(embeddings: Tensor) -> Tensor:
+            return F.normalize((embeddings - centre) @ matrix, dim=1)
+
+        images = (reading.images - (context - CONTEXT) * reading.scale * survey.mean) @ matrix
+        spread = (images @ moved(texts.nouns.embeddings[::10]).T).std(1).median()
+        return images * (SPREAD / spread.clamp_min(1e-6)), moved
+
+    images, moved = seen_from(reading.logits.softmax(1).mean(0) @ nouns, torch.eye(nouns.shape[1]), 1.0)
+    logits = images @ moved(nouns).T - rarity
+    yield "family lead, centred", _family_lead(texts.similarity(images, moved(texts.names)), logits, family) / 3
+
+    images, moved = seen_from(texts.nouns.embeddings.mean(0), texts.nouns.whitening, 0.6)
+    whitened = texts.similarity(images, moved(texts.names))
+    yield "name, whitened", whitened / 3 - 3
+    yield "choice, whitened", whitened.log_softmax(1) / 3
+
+
+def _pooled(logits: Tensor, weights: Tensor) -> Tensor:
+    """[n, concepts]: the log of the share of each image's nouns that each row of `weights` holds."""
+    return (logits.log_softmax(1).clamp_min_(-40).exp_() @ weights.T + 1e-12).log()
+
+
+def _family_lead(named: Tensor, logits: Tensor, family: Tensor) -> Tensor:
+    return torch.logaddexp(named - logits.logsumexp(1, keepdim=True), _pooled(logits, family.float()))
+
+
+def _fair_lead(named: Tensor, logits: Tensor, family: Tensor, cores: Tensor) -> Tensor:
+    lead_on_core = cores @ logits - (cores * named.T).sum(1, keepdim=True)
+    rivalry = (-(lead_on_core + ALIAS_MARGIN).clamp_min(0)).exp() * ~family
+    return named - logits.logsumexp(1, keepdim=True) - _pooled(logits, rivalry)
+
+
+def _below_best(values: Tensor) -> Tensor:
+    return values - values.topk(min(5, len(values)), dim=0).values.mean(0)
 
 
 def _cores(typicality: Tensor) -> Tensor:
     """[concepts, n] weights on each concept's most typical images. They fall off, as it may have only one."""
-    most = typicality.topk(min(CORE, len(typicality)), dim=0)
-    return torch.zeros_like(typicality).scatter_(0, most.indices, (most.values / 3).softmax(0)).T
+    typical = (_below_best(typicality) > -TYPICAL) & (typicality == typicality.amax(1, keepdim=True))
+    sizes = (CORE_SHARE * typical.sum(0)).long().clamp(CORE).clamp_max(len(typicality))
+    values, rows = typicality.topk(int(sizes.max()), dim=0)
+    values = values.masked_fill(torch.arange(len(values))[:, None] >= sizes, -torch.inf)
+    return torch.zeros_like(typicality).scatter_(0, rows, (values / 3).softmax(0)).T
+
+
+def _groups(survey: Survey, reading: Reading, texts: Texts) -> Groups:
+    logits = reading.logits + (1 - MILD_RARITY) * texts.nouns.rarity[reading.nouns]
+    chosen = cover(logits, torch.ones(len(logits)), GROUP_GAIN, MAX_GROUPS)
+    members = settle(survey.features, with_strays(logits, chosen), 2 * trust(len(logits)))[:, :-1]
+    members = members * (members > 1e-4)
+    centres = F.normalize(members.T @ survey.features, dim=1)
+    kinship = (GROUP_SHARPNESS * (centres @ centres.T - 1)).exp()
+    return Groups(members, kinship / (kinship @ members.sum(0)[:, None] + 1e-6))

@@ -7,11 +7,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from uota_fast.adapt.discovery import survey_sample
-from uota_fast.adapt.evidence import read
 from uota_fast.adapt.mixture import cover, settle, trust, with_strays
+from uota_fast.adapt.reading import MILD_RARITY, read
 from uota_fast.adapt.texts import Texts
 
-_RARITY_WEIGHT = 0.4  # less than for rivals: "desk phone" says more than "phone"
 _REJECT_BONUS = 1.5  # the user's own word for a thing beats a synonym
 _MAX_NAMES = 300
 
@@ -19,7 +18,7 @@ _MAX_NAMES = 300
 def name_images(embeddings: Tensor, texts: Texts, *, seed: int = 0) -> list[str]:
     """A noun, or the name of a thing to reject, for every image."""
     surveyed = survey_sample(embeddings, texts, seed)
-    reading = read(surveyed, replace(texts.nouns, rarity=_RARITY_WEIGHT * texts.nouns.rarity))
+    reading = read(surveyed, replace(texts.nouns, rarity=MILD_RARITY * texts.nouns.rarity))
     rejects = texts.only(torch.arange(texts.classes, len(texts.concepts)))
     logits = torch.cat([reading.logits, rejects.similarity(reading.images) + _REJECT_BONUS], dim=1)
     words = [texts.nouns.words[row] for row in reading.nouns.tolist()] + rejects.concepts

@@ -6,10 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from uota_fast.adapt.scatter import power
+from uota_fast.adapt.texts import Nouns
+
 CHUNK = 2048
 DUPLICATE = 0.92  # cosine about the collection's mean, from which two images count as one
 ONE_WAY = 0.1  # the weight of a link that is not returned: mostly from a small group to a large one
-ROUNDS, FLOW = 3, 0.7  # of smoothing, and the share that comes from the neighbours in each
+NEAR, FAR = (3, 0.7), (8, 0.9)  # rounds of smoothing, and the share that comes from the neighbours in each
+CONTEXT = 0.3  # the share of the collection's mean that texts are not asked to explain: its medium, its shop shelves
+TOPICAL = 0.9  # the weight of the nouns that suit the collection, against the whole vocabulary
+KNEE = 0.02  # a direction with more than this share of the variance counts up to double
 PAIRS = 5  # neighbours whose differences show what does not matter
 CROWD = 0.02  # the cosine distance within which images share one vote on the mean
 VOTERS, VOTE_DIMENSIONS = 5, 128
@@ -22,13 +28,10 @@ class Survey:
     metric: Tensor  # [D, D]
     features: Tensor  # [n, D] the images under the metric, unit
     links: Tensor  # [n, n] sparse; each row sums to 1
+    density: Tensor  # [n] the mean cosine to the neighbours
 
-    def smooth(self, values: Tensor) -> Tensor:
-        """Each row averaged with its neighbourhood."""
-        smoothed = values
-        for _ in range(ROUNDS):
-            smoothed = FLOW * (self.links @ smoothed) + (1 - FLOW) * values
-        return smoothed
+    def smooth(self, values: Tensor, reach: tuple[int, float] = NEAR) -> Tensor:
+        return smooth(self.links, values, reach)
 
     def extend(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         """A label for any number of images, by a vote of their nearest surveyed ones."""
@@ -43,12 +46,22 @@ class Survey:
         return torch.cat(voted)
 
 
-def survey(sample: Tensor, noun_covariance: Tensor, neighbours: int) -> Survey:
+def smooth(links: Tensor, values: Tensor, reach: tuple[int, float]) -> Tensor:
+    """Each row averaged with its neighbourhood."""
+    (rounds, flow), smoothed = reach, values
+    for _ in range(rounds):
+        smoothed = flow * (links @ smoothed) + (1 - flow) * values
+    return smoothed
+
+
+def survey(sample: Tensor, nouns: Nouns, neighbours: int) -> Survey:
     images = _merge_duplicates(sample.float())
     mean = _balanced_mean(images)
-    metric = _metric(images - mean, noun_covariance)
+    metric = _metric(images - mean, _meaning(images, mean, nouns))
     features = F.normalize((images - mean) @ metric, dim=1)
-    return Survey(images, mean, metric, features, _links(features, neighbours))
+    similarity, index = _nearest(features, neighbours)
+    density = similarity[:, 1:].sum(1) / max(1, similarity.shape[1] - 1)
+    return Survey(images, mean, metric, features, _links(similarity, index), density)
 
 
 def distinct_rows(embeddings: Tensor, generator: torch.Generator) -> Tensor:
@@ -85,29 +98,37 @@ def _nearest(features: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
 
 
-def _power(scatter: Tensor, exponent: float, ridge: float) -> Tensor:
-    values, vectors = torch.linalg.eigh(scatter / scatter.trace().clamp_min(1e-30))
-    values = values.clamp_min(0) / values.mean().clamp_min(1e-30)
-    return (vectors * (values + ridge) ** exponent) @ vectors.T
+def _meaning(images: Tensor, mean: Tensor, nouns: Nouns) -> Tensor:
+    """Stretches the directions in which the collection's nouns differ: for clothes, the cut and not the colour."""
+    some = images[:: 1 + len(images) // 1024]
+    logits = 2 * nouns.scale(some) * (some - CONTEXT * mean) @ nouns.embeddings.T - nouns.rarity
+    use, rows = logits.softmax(1).mean(0).topk(min(2000, len(nouns.words)))
+    topical = nouns.embeddings[rows].T.cov(aweights=use + 1e-8, correction=0)
+    mixed = (
+        TOPICAL * topical / topical.trace().clamp_min(1e-30)
+        + (1 - TOPICAL) * nouns.covariance / nouns.covariance.trace()
+    )
+    return power(mixed, 0.3, 0.0)
 
 
-def _metric(centred: Tensor, noun_covariance: Tensor) -> Tensor:
-    """Stretch the directions in which nouns differ; shrink those in which neighbours do: pose, light, background."""
-    metric = meaning = _power(noun_covariance, 0.25, 0.0)
-    stretched = F.normalize(centred @ meaning, dim=1)
-    ridge = 0.5 + 0.5 * (len(meaning) / len(centred)) ** 2  # among few images, neighbours differ in what they show
+def _metric(centred: Tensor, meaning: Tensor) -> Tensor:
+    """Shrinks the directions in which neighbours differ (pose, light, background), then stretches the main ones."""
+    metric, stretched = meaning, F.normalize(centred @ meaning, dim=1)
+    ridge = 0.6 + 0.5 * (len(meaning) / len(centred)) ** 2  # among few images, neighbours differ in what they show
     for _ in range(2):
         scatter = torch.zeros_like(meaning)
         for neighbour in _nearest(F.normalize(centred @ metric, dim=1), PAIRS)[1].T[1:]:
             difference = stretched - stretched[neighbour]
             scatter += difference.T @ difference
-        metric = meaning @ _power(scatter, -0.5, ridge)
-    return metric
+        metric = meaning @ power(scatter, -0.6, ridge)
+    features = F.normalize(centred @ metric, dim=1)
+    shares, directions = torch.linalg.eigh(features.T @ features / len(features))
+    shares = shares.clamp_min(0)
+    return metric @ (directions * (1 + shares / (shares + KNEE)).sqrt()) @ directions.T
 
 
-def _links(features: Tensor, neighbours: int) -> Tensor:
-    similarity, index = _nearest(features, neighbours)
-    size = len(features)
+def _links(similarity: Tensor, index: Tensor) -> Tensor:
+    size = len(index)
     rows = torch.arange(size)[:, None].expand_as(index)
     returned = (index[index] == rows[..., None]).any(2)
     weights = (similarity.clamp_min(0) ** 3 * (returned / 2 + ONE_WAY)).flatten()

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from uota_fast.adapt.nouns import vocabulary
+from uota_fast.adapt.scatter import power
 from uota_fast.data.classes import Concept
 from uota_fast.model.clip import Clip
 from uota_fast.model.text import PAPER_PROMPT, embed_texts, spoken
@@ -19,6 +20,8 @@ from uota_fast.storage import atomic, cache_dir
 
 _TOKEN_RARITY = 1.5
 _WORD_RARITY = 1.0
+SPREAD = 2.8  # the deviation of an image's logits over the nouns, as ViT-B/32 has it at scale 100
+_REWORDINGS = ("a picture of a {}.", "a photo of the small {}.", "a photo of many {}.", "itap of a {}.")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,14 @@ class Nouns:
     def covariance(self) -> Tensor:
         return self.embeddings.T.cov()
 
+    @cached_property
+    def whitening(self) -> Tensor:
+        return power(self.covariance, -0.25, 0.5)
+
+    def scale(self, images: Tensor) -> float:
+        """What turns these images' cosines with texts into logits of one spread, whatever the model."""
+        return SPREAD / float(((images @ self.covariance) * images).sum(1).median().clamp_min(1e-12).sqrt())
+
 
 @dataclass(frozen=True)
 class Texts:
@@ -39,6 +50,7 @@ class Texts:
     classes: int
     concepts: list[str]
     names: Tensor  # [M, D] every name, alias and description
+    reworded: Tensor  # [M, D] the same in other sentences, averaged
     owners: Tensor  # [M] the concept of each
     families: list[list[int]]  # for each concept, the nouns that mean it or a kind of it
     nouns: Nouns
@@ -48,9 +60,9 @@ class Texts:
         total = self.names.new_zeros(len(self.concepts), self.names.shape[1])
         return F.normalize(total.index_add_(0, self.owners, self.names), dim=1)
 
-    def similarity(self, images: Tensor) -> Tensor:
-        """[N, concepts]: each concept by the name that fits best."""
-        by_name = images @ self.names.T
+    def similarity(self, images: Tensor, names: Tensor | None = None) -> Tensor:
+        """[N, concepts]: each concept by the name that fits best. `names` stands in for the names' embeddings."""
+        by_name = images @ (self.names if names is None else names).T
         if len(self.names) == len(self.concepts):
             return by_name
         best = by_name.new_empty(len(images), len(self.concepts))
@@ -63,6 +75,7 @@ class Texts:
             int((concepts < self.classes).sum()),
             [self.concepts[concept] for concept in kept],
             self.names[rows],
+            self.reworded[rows],
             torch.searchsorted(concepts, self.owners[rows]),
             [self.families[concept] for concept in kept],
             self.nouns,
@@ -74,17 +87,20 @@ def describe(
 ) -> Texts:
     concepts = [*classes, *reject]
     names = [(owner, name) for owner, concept in enumerate(concepts) for name in (concept.name, *concept.aliases)]
+    sentences = [prompt.format(spoken(name)) for prompt in (PAPER_PROMPT, *_REWORDINGS) for _, name in names]
+    embeddings = embed_texts(clip, sentences, device).unflatten(0, (-1, len(names)))
     return Texts(
         len(classes),
         [concept.name for concept in concepts],
-        embed_texts(clip, [PAPER_PROMPT.format(spoken(name)) for _, name in names], device),
+        embeddings[0],
+        F.normalize(embeddings[1:].sum(0), dim=1),
         torch.tensor([owner for owner, _ in names]),
-        _families(concepts),
+        families(concepts),
         _nouns(clip, device),
     )
 
 
-def _families(concepts: Sequence[Concept]) -> list[list[int]]:
+def families(concepts: Sequence[Concept]) -> list[list[int]]:
     """A noun goes to the narrowest concept that covers it: with "dog" and "poodle", toy poodles are poodles."""
     covered = [set().union(*map(vocabulary().family, (concept.name, *concept.aliases))) for concept in concepts]
     narrowest = {noun: len(family) for family in sorted(covered, key=len, reverse=True) for noun in family}

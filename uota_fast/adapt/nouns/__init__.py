@@ -28,11 +28,16 @@ class Vocabulary:
                 self._meanings[_squeezed(name)].append(meaning)
         self.words = list(rows)
         self.tokens = [lengths[word] for word in rows]
+        self._holding: dict[str, set[int]] = defaultdict(set)
+        for word, row in rows.items():
+            for stem in _stems(word):
+                self._holding[stem].add(row)
 
     def family(self, name: str) -> set[int]:
-        """The rows of `words` that are other names for `name`, or name a kind of it."""
+        """The rows of `words` that are other names for `name`, name a kind of it, or mention it."""
         pending = [meaning for form in _singulars(_squeezed(name)) for meaning in self._meanings.get(form, ())]
-        rows = set()
+        mentions = [self._holding.get(stem, set()) for stem in _stems(name)]
+        rows = set.intersection(*mentions) if mentions else set()
         while pending:
             meaning = pending.pop()
             rows.update(self._words_of[meaning])
@@ -47,6 +52,10 @@ def vocabulary() -> Vocabulary:
 
 def _squeezed(name: str) -> str:
     return fold(name).replace(" ", "")
+
+
+def _stems(name: str) -> list[str]:
+    return [word.removesuffix("s") for word in fold(name).split()]
 
 
 def _singulars(name: str) -> Iterator[str]:
