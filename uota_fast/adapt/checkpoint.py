@@ -39,7 +39,12 @@ class Checkpoint:
         """Load the last save, if there is one. The history has an entry for each step that is done."""
         groups, history = ranks.from_first(self._read)
         if history:
-            objective.load_state_dict(groups.pop("objective"))
+            # Another release may find other rivals. The counts for its columns then stay as they were started.
+            saved, fresh = groups.pop("objective"), objective.state_dict()
+            recounted = [
+                name for name in fresh if name.startswith("criterion.") and saved[name].shape != fresh[name].shape
+            ]
+            objective.load_state_dict(saved | {name: fresh[name] for name in recounted})
             state = {int(number): values for number, values in groups.items()}
             optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
         return history
