@@ -19,7 +19,7 @@ from uota_fast.active import results
 from uota_fast.active.learning import DEFAULT_STRATEGY, choose, learn
 from uota_fast.active.selection import STRATEGIES
 from uota_fast.active.spread import Space
-from uota_fast.adapt.anchored import describe, discover, fit_head
+from uota_fast.adapt.anchored import describe, discover, fit_head, take_sample
 from uota_fast.data.classes import Concept
 from uota_fast.evaluate.metrics import mean_class_accuracy
 from uota_fast.model.clip import load_clip
@@ -77,7 +77,7 @@ def main() -> None:
         truth = torch.tensor([classes.index(label) for label in labels if label in classes])
         texts = describe(clip, [Concept(known) for known in task["known"]], [])
         for seed in range(options.seeds):
-            head, _ = fit_head(embeddings, texts, discover(embeddings, texts, seed=seed), seed=seed)
+            head, _ = fit_head(embeddings, texts, discover(take_sample(embeddings, texts, seed), texts), seed=seed)
             start = head.requires_grad_(False)(embeddings.float())
             for strategy in options.strategies:
                 found = simulate(embeddings, truth, start, strategy, options.rounds, seed)

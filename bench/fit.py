@@ -21,9 +21,10 @@ from torch import Tensor
 from bench.devdata import embedded
 from uota_fast import adapt
 from uota_fast.adapt.belief import Weights, believe
-from uota_fast.adapt.discovery import NEIGHBOURS
 from uota_fast.adapt.evidence import Evidence, gather
+from uota_fast.adapt.groups import find_groups
 from uota_fast.adapt.reading import read
+from uota_fast.adapt.sample import NEIGHBOURS
 from uota_fast.adapt.survey import survey
 from uota_fast.adapt.texts import describe, families
 from uota_fast.data.classes import Concept
@@ -157,11 +158,14 @@ def examples(data: Path, drawings: Path) -> Iterator[Example]:
             rows, common = scene(labels, chance)
             present, surveyed = sorted({labels[row] for row in rows}), survey(embeddings[rows], nouns, NEIGHBOURS)
             reading, nearest = read(surveyed, nouns), (embeddings[rows] @ surveyed.images.T).argmax(1)
+            groups = find_groups(surveyed, reading, nouns)
             for _ in range(SPLITS):
                 known = sorted(split(present, common, [name for name in names if name not in present], chance))
                 truth = torch.tensor([[*known, labels[row]].index(labels[row]) for row in rows])
                 some = texts.only(torch.tensor([names.index(name) for name in known]))
-                evidence = gather(surveyed, reading, replace(some, families=families(list(map(Concept, known)))))
+                evidence = gather(
+                    surveyed, reading, groups, replace(some, families=families(list(map(Concept, known))))
+                )
                 yield Example(folder, evidence, nearest, truth)
 
 

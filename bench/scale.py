@@ -19,7 +19,7 @@ import torch
 from bench.accuracy import Bench, Task, grown, judged
 from bench.report import FILES, draw_files
 from uota_fast.active.query import query
-from uota_fast.adapt.anchored import discover, fit_head, name_images
+from uota_fast.adapt.anchored import discover, fit_head, name_images, take_sample
 from uota_fast.data.sources import Images
 from uota_fast.evaluate.report import write_report
 from uota_fast.run import Run, Trained
@@ -39,11 +39,12 @@ def measure(bench: Bench, task: Task, size: int, folder: Path, pictures: Path) -
 
     embeddings, texts = grown(task, size), bench.texts(task)
     with timed("anchors"):
-        found = discover(embeddings, texts, seed=0)
+        sample = take_sample(embeddings, texts, 0)
+        found = discover(sample, texts)
     with timed("head"):
         head, history = fit_head(embeddings, texts, found, seed=0)
     with timed("names"):
-        seems = name_images(embeddings, texts)
+        seems = name_images(sample, texts)
     (folder / "images").mkdir(parents=True)
     for link in range(-(-size // FILES)):
         (folder / "images" / str(link)).symlink_to(pictures)

@@ -140,10 +140,11 @@ def _adapt(
     job = Job(settings, tower, readable, frozen, texts, prompts, anchors, checkpoint, workspace.embedding_cache)
     if (adapted := job.run()) is None:
         return None
-    embeddings = adapted.embeddings
+    embeddings, seems = adapted.embeddings, name_images(job.sample, texts)
     if job.lost:
         rows = [row for row, path in enumerate(paths) if path not in job.lost]
-        paths, frozen, embeddings = [paths[row] for row in rows], frozen[rows], embeddings[rows]
+        paths, seems = [paths[row] for row in rows], [seems[row] for row in rows]
+        frozen, embeddings = frozen[rows], embeddings[rows]
         skipped |= job.lost
     return Trained(
         settings=settings,
@@ -155,7 +156,7 @@ def _adapt(
         embeddings=embeddings,
         states=torch.from_numpy(states[[path not in skipped for path in images.paths]]),
         before=torch.cat([classify(chunk.float(), prompts, CLIP_SCALE)[1] for chunk in frozen.split(65536)]),
-        seems=name_images(frozen, texts),
+        seems=seems,
         history=adapted.history,
         skipped=skipped,
     )

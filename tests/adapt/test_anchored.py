@@ -8,12 +8,13 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from uota_fast.adapt import discovery
-from uota_fast.adapt.anchored import discover, fit_head, name_images
+from uota_fast.adapt import discovery, sample
+from uota_fast.adapt.anchored import discover, fit_head, name_images, take_sample
 from uota_fast.adapt.belief import Weights, believe
 from uota_fast.adapt.evidence import gather
+from uota_fast.adapt.groups import find_groups
 from uota_fast.adapt.reading import read
-from uota_fast.adapt.survey import distinct_rows
+from uota_fast.adapt.sample import distinct_rows
 from uota_fast.adapt.texts import Nouns, Texts
 from uota_fast.model.anchored_head import AnchoredHead
 from uota_fast.model.verdict import UNKNOWN
@@ -45,8 +46,16 @@ def texts_of(classes, reject=(), aliases=(), subtypes=()):
     return Texts(len(classes), [f"name {kind}" for kind in kinds], names, names, owners, families, VOCABULARY)
 
 
+def found_in(images, texts, seed=0):
+    return discover(take_sample(images, texts, seed), texts)
+
+
+def names_in(images, texts):
+    return name_images(take_sample(images, texts, 0), texts)
+
+
 def train(images, texts, steps=STEPS, seed=0):
-    return fit_head(images, texts, discover(images, texts, seed=seed), seed=seed, steps=steps)[0]
+    return fit_head(images, texts, found_in(images, texts, seed), seed=seed, steps=steps)[0]
 
 
 def assert_labels(head, images, kinds, wanted):
@@ -102,8 +111,8 @@ def test_rejects_kinds_that_training_never_saw_and_keeps_an_empty_class():
 
 def test_copies_change_no_anchor():
     images, texts = photographs(evenly(range(8), 20))[0], texts_of(range(4))
-    once = discover(images, texts, seed=0).anchors
-    copied = discover(torch.cat([images] * 5 + [images[:1]] * 3000), texts, seed=0).anchors
+    once = found_in(images, texts).anchors
+    copied = found_in(torch.cat([images] * 5 + [images[:1]] * 3000), texts).anchors
     assert torch.equal(copied[: len(images)].clamp_max(4), once.clamp_max(4))
     assert (copied[5 * len(images) :] == once[0]).all()
 
@@ -111,10 +120,10 @@ def test_copies_change_no_anchor():
 @pytest.mark.parametrize("classes", [1, 2, 5])
 def test_beliefs_are_probabilities_and_ignore_the_order_of_classes(classes):
     images, order = photographs(evenly(range(8), 10))[0], list(range(classes))
-    surveyed = discovery.survey_sample(images, texts_of(order), 0)
-    forward, backward = (
-        gather(surveyed, read(surveyed, VOCABULARY), texts_of(kinds)) for kinds in (order, order[::-1])
-    )
+    surveyed = take_sample(images, texts_of(order), 0).survey
+    reading = read(surveyed, VOCABULARY)
+    groups = find_groups(surveyed, reading, VOCABULARY)
+    forward, backward = (gather(surveyed, reading, groups, texts_of(kinds)) for kinds in (order, order[::-1]))
     weights = Weights.shipped()
     assert set(weights.clues) == {"constant", *forward.clues}
     belief = believe(forward, weights)[-1]
@@ -128,9 +137,9 @@ def test_distinct_rows_keeps_one_of_each():
 
 
 def test_a_sample_finds_a_rare_class_and_anchors_every_image(monkeypatch):
-    monkeypatch.setattr(discovery, "SAMPLE", 300)
+    monkeypatch.setattr(sample, "SAMPLE", 300)
     images, kinds = photographs({0: 3000, 1: 4, 2: 2000})
-    anchors = discover(images, texts_of(range(2)), seed=0).anchors
+    anchors = found_in(images, texts_of(range(2))).anchors
     assert (anchors[kinds == 1] == 1).all()
     assert (anchors.clamp_max(2) == kinds).float().mean() > 0.99
 
@@ -138,7 +147,7 @@ def test_a_sample_finds_a_rare_class_and_anchors_every_image(monkeypatch):
 def test_classes_past_the_shortlist_keep_their_columns(monkeypatch):
     monkeypatch.setattr(discovery, "MAX_CONCEPTS", 20)
     images, kinds = photographs(evenly([7, 50, 99], 40))
-    found = discover(images, texts_of(range(100)), seed=0)
+    found = found_in(images, texts_of(range(100)))
     assert torch.equal(found.anchors, kinds)
     assert ((found.columns[:100] * TEXTS[:100]).sum(1) > 0.9).all()
 
@@ -155,19 +164,19 @@ def test_a_name_to_reject_beats_being_a_subtype_and_names_its_images():
     images, kinds = photographs(evenly([0, 1, 2, 3, 4, RELATIVE], 30))
     texts = texts_of(range(2), reject=[RELATIVE], subtypes=[RELATIVE])
     assert_labels(train(images, texts), images, kinds, {0: 0, 1: 1})
-    assert set(name_images(images, texts)[-30:]) == {f"name {RELATIVE}"}
+    assert set(names_in(images, texts)[-30:]) == {f"name {RELATIVE}"}
 
 
 def test_groups_share_a_name_and_a_stray_keeps_its_own():
     counts = evenly(range(6), 40) | {200: 1}
-    names = name_images(photographs(counts)[0], texts_of(range(2)))
+    names = names_in(photographs(counts)[0], texts_of(range(2)))
     assert Counter(names) == {f"noun {kind}": count for kind, count in counts.items()}
 
 
 def test_given_anchors_override_the_discovery():
     images, kinds = photographs(evenly(range(3), 30))
     texts = texts_of(range(3))
-    found = discover(images, texts, seed=0)
+    found = found_in(images, texts)
     found.anchors[kinds == 2], found.anchors[kinds == 1] = ANCHOR_UNKNOWN, ANCHOR_FREE
     assert_labels(fit_head(images, texts, found, seed=0, steps=150)[0], images, kinds, {0: 0, 1: 1})
 
@@ -189,7 +198,7 @@ def test_any_small_collection_gets_finite_verdicts(seed):
     verdict = train(images, texts, steps=2)(images.float())
     assert ((verdict.label >= UNKNOWN) & (verdict.label < texts.classes)).all()
     assert all(((values >= 0) & (values <= 1)).all() for values in verdict[1:])
-    assert len(name_images(images, texts)) == len(images)
+    assert len(names_in(images, texts)) == len(images)
 
 
 def test_confidence_is_softened_and_labels_are_not():

@@ -10,12 +10,13 @@ from uota_fast.adapt.discovery import Discovery, discover
 from uota_fast.adapt.loop import History, optimise
 from uota_fast.adapt.naming import name_images
 from uota_fast.adapt.objective import CleanViews, Objective
+from uota_fast.adapt.sample import take_sample
 from uota_fast.adapt.texts import Texts, describe
 from uota_fast.model.anchored_head import AnchoredHead
 from uota_fast.ops import UOTALoss
 from uota_fast.settings import SCHEDULES
 
-__all__ = ["Discovery", "Texts", "describe", "discover", "fit_head", "name_images"]
+__all__ = ["Discovery", "Texts", "describe", "discover", "fit_head", "name_images", "take_sample"]
 
 STEPS, BATCH_SIZE, LEARNING_RATE = SCHEDULES["anchored", "head"]
 

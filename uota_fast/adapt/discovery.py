@@ -8,16 +8,14 @@ from torch.nn import functional as F
 
 from uota_fast.adapt.belief import Weights, believe
 from uota_fast.adapt.evidence import gather
-from uota_fast.adapt.mixture import cover, settle, trust, with_strays
+from uota_fast.adapt.groups import find_groups
+from uota_fast.adapt.mixture import cover, settle
 from uota_fast.adapt.reading import Reading, in_family, read
-from uota_fast.adapt.survey import CHUNK, Survey, distinct_rows, survey
+from uota_fast.adapt.sample import Sample
+from uota_fast.adapt.survey import CHUNK, Survey
 from uota_fast.adapt.texts import Texts
 from uota_fast.ops import ANCHOR_FREE, classify
 
-SAMPLE, MAX_SAMPLE, SAMPLE_PER_CONCEPT = 4096, 16384, 16
-NEIGHBOURS = 10
-DENSE, DENSE_PER_CONCEPT = 3000, 100  # past both, twice the neighbours span what a class varies by
-SCOUTS = 16  # best matches of each concept that join the sample
 MAX_CONCEPTS = 2048  # past this, only the likeliest get anchors
 MAX_RIVALS = 200
 RIVAL_GAIN = 6.0  # what two images that it suits best would give
@@ -29,8 +27,8 @@ class Discovery(NamedTuple):
     columns: Tensor  # [classes + backgrounds, D]: the classes, the things to reject, the rival nouns, the strays
 
 
-def discover(embeddings: Tensor, texts: Texts, *, seed: int, weights: Weights | None = None) -> Discovery:
-    surveyed = survey_sample(embeddings, texts, seed)
+def discover(sample: Sample, texts: Texts, weights: Weights | None = None) -> Discovery:
+    surveyed = sample.survey
     likely = _likely_concepts(surveyed.images, texts)
     reading, shortlist, nouns = read(surveyed, texts.nouns), texts.only(likely), texts.nouns.embeddings
     posterior, rivals = assign(surveyed, reading, shortlist, weights or Weights.shipped())
@@ -45,31 +43,11 @@ def discover(embeddings: Tensor, texts: Texts, *, seed: int, weights: Weights | 
     group = torch.where(
         background.sum(1) < 0.5, F.pad(known, (0, 1)).argmax(1), shortlist.classes + background.argmax(1)
     )
-    anchors = surveyed.extend(embeddings, column_of_group[group])
+    anchors = sample.extend(column_of_group[group])
     if len(likely) < len(texts.concepts):
-        best = torch.cat([classify(chunk.float(), texts.names, 1.0)[0] for chunk in embeddings.split(CHUNK)])
+        best = torch.cat([classify(chunk.float(), texts.names, 1.0)[0] for chunk in sample.embeddings.split(CHUNK)])
         anchors[~torch.isin(texts.owners[best], likely)] = ANCHOR_FREE
     return Discovery(anchors, F.normalize(columns, dim=1))
-
-
-def survey_sample(embeddings: Tensor, texts: Texts, seed: int) -> Survey:
-    rows = _sample_rows(embeddings, texts, seed)
-    dense = len(rows) > max(DENSE, DENSE_PER_CONCEPT * len(texts.concepts))
-    return survey(embeddings[rows], texts.nouns, 2 * NEIGHBOURS if dense else NEIGHBOURS)
-
-
-def _sample_rows(embeddings: Tensor, texts: Texts, seed: int) -> Tensor:
-    """A uniform sample, and each concept's best matches: a rare class must not be sampled away."""
-    rows = distinct_rows(embeddings, torch.Generator().manual_seed(seed))
-    size = min(max(SAMPLE, SAMPLE_PER_CONCEPT * len(texts.concepts)), MAX_SAMPLE)
-    scouts = min(SCOUTS, size // 4 // len(texts.concepts))
-    if len(rows) <= size or not scouts:
-        return rows[:size]
-    scores, best = torch.empty(0, len(texts.concepts)), torch.empty(0, len(texts.concepts), dtype=torch.long)
-    for chunk in rows.split(CHUNK):
-        scores, kept = torch.cat([scores, texts.similarity(embeddings[chunk].float())]).topk(scouts, dim=0)
-        best = torch.cat([best, chunk[:, None].expand(-1, best.shape[1])]).gather(0, kept)
-    return torch.cat([rows[:size], best.flatten()]).unique()
 
 
 def _likely_concepts(images: Tensor, texts: Texts) -> Tensor:
@@ -81,12 +59,12 @@ def _likely_concepts(images: Tensor, texts: Texts) -> Tensor:
 
 def assign(surveyed: Survey, reading: Reading, texts: Texts, weights: Weights) -> tuple[Tensor, Tensor]:
     """The posterior over the concepts, the rivals and the strays; and the rivals, as columns of the reading."""
-    belief = believe(gather(surveyed, reading, texts), weights)[-1]
+    belief = believe(gather(surveyed, reading, find_groups(surveyed, reading, texts.nouns), texts), weights)[-1]
     named, unnamed = belief[:, :-1], belief[:, -1:]
     same_words = (texts.nouns.embeddings[reading.nouns] @ texts.names.T).amax(1) > 0.99
     foreign = reading.logits.masked_fill(same_words | in_family(reading, texts).any(0), -1e4)
     rivals = cover(foreign, unnamed[:, 0], RIVAL_GAIN, MAX_RIVALS)
-    kinds = settle(surveyed.features, with_strays(reading.logits, rivals), trust(len(belief)))
+    kinds = settle(surveyed.features, reading.logits, rivals)
     return torch.cat([named, unnamed * kinds], dim=1), rivals
 
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from uota_fast.adapt.mixture import cover, settle, trust, with_strays
-from uota_fast.adapt.reading import MILD_RARITY, Reading, in_family
+from uota_fast.adapt.groups import Groups
+from uota_fast.adapt.mixture import trust
+from uota_fast.adapt.reading import Reading, in_family
 from uota_fast.adapt.survey import CONTEXT, FAR, Survey
 from uota_fast.adapt.texts import SPREAD, Texts
 
@@ -18,20 +19,6 @@ CORE, CORE_SHARE = 10, 0.15  # images that stand for a concept: so many, or this
 TYPICAL = 8.0  # an image this close to a concept's best in typicality counts towards its size
 ALIAS_MARGIN = 4.0  # a noun that comes this close to a name on the name's own core is partly another word for it
 SHARPNESS = 10.0  # turns cosines of looks into logits
-GROUP_GAIN, MAX_GROUPS = 6.0, 200
-GROUP_SHARPNESS = 5.0  # how fast a group's say falls off with the cosine to another
-
-
-@dataclass(frozen=True)
-class Groups:
-    """Images that one noun describes and that look alike, found without the user's names."""
-
-    members: Tensor  # [n, G]; what a row lacks of 1 belongs to no group
-    kinship: Tensor  # [G, G] weights that average over the members of a group and of the groups like it
-
-    def pool(self, values: Tensor) -> Tensor:
-        alone = (1 - self.members.sum(1, keepdim=True)).clamp_min(0)
-        return self.members @ (self.kinship @ (self.members.T @ values)) + alone * values
 
 
 @dataclass(frozen=True)
@@ -44,7 +31,7 @@ class Evidence:
     groups: Groups
 
 
-def gather(survey: Survey, reading: Reading, texts: Texts) -> Evidence:
+def gather(survey: Survey, reading: Reading, groups: Groups, texts: Texts) -> Evidence:
     named, family = texts.similarity(reading.images), in_family(reading, texts)
     lead = named - reading.logits.logsumexp(1, keepdim=True)
     family_lead = _family_lead(named, reading.logits, family)
@@ -55,7 +42,6 @@ def gather(survey: Survey, reading: Reading, texts: Texts) -> Evidence:
     likeness = SHARPNESS * looks @ F.normalize(cores @ looks, dim=1).T
     choice = named + (below_best + likeness) / 2
     candidates = choice.topk(min(CANDIDATES, len(texts.concepts))).indices
-    groups = _groups(survey, reading, texts)
 
     def clues() -> Iterator[tuple[str, Tensor]]:
         """One at a time, as each may hold millions of numbers until the candidates are picked from it."""
@@ -78,7 +64,7 @@ def gather(survey: Survey, reading: Reading, texts: Texts) -> Evidence:
         yield "many concepts", torch.tensor(math.log(min(len(texts.concepts), 100)) - 2)
 
     picked = {name: clue.expand_as(named).gather(1, candidates).asinh() for name, clue in clues()}
-    alone = (1 + groups.members @ groups.members.sum(0)).rsqrt()[:, None]
+    alone = groups.loneliness()[:, None]
     return Evidence(len(texts.concepts), candidates, picked, alone, survey.links, groups)
 
 
@@ -139,13 +125,3 @@ def _cores(typicality: Tensor) -> Tensor:
     values, rows = typicality.topk(int(sizes.max()), dim=0)
     values = values.masked_fill(torch.arange(len(values))[:, None] >= sizes, -torch.inf)
     return torch.zeros_like(typicality).scatter_(0, rows, (values / 3).softmax(0)).T
-
-
-def _groups(survey: Survey, reading: Reading, texts: Texts) -> Groups:
-    logits = reading.logits + (1 - MILD_RARITY) * texts.nouns.rarity[reading.nouns]
-    chosen = cover(logits, torch.ones(len(logits)), GROUP_GAIN, MAX_GROUPS)
-    members = settle(survey.features, with_strays(logits, chosen), 2 * trust(len(logits)))[:, :-1]
-    members = members * (members > 1e-4)
-    centres = F.normalize(members.T @ survey.features, dim=1)
-    kinship = (GROUP_SHARPNESS * (centres @ centres.T - 1)).exp()
-    return Groups(members, kinship / (kinship @ members.sum(0)[:, None] + 1e-6))

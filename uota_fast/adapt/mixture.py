@@ -32,17 +32,13 @@ def trust(images: int) -> float:
     return images**2 / (images**2 + HALF_TRUST**2)
 
 
-def with_strays(logits: Tensor, chosen: Tensor) -> Tensor:
-    """The chosen columns, and a last one for the images that none of them explains."""
-    return torch.cat([logits[:, chosen], logits.amax(1, keepdim=True) - REACH], dim=1)
-
-
-def settle(features: Tensor, prior: Tensor, weight: float) -> Tensor:
-    """The posterior [n, groups] of a mixture over unit features, given prior logits. The last group is the strays.
+def settle(features: Tensor, logits: Tensor, chosen: Tensor, weight: float = 1.0) -> Tensor:
+    """The posterior [n, groups] of a mixture over unit features: a group for each chosen column, then the strays.
 
     A row is compared with its group's centre without itself, or every odd image would confirm a group of one.
     Looks cannot speak for strays or for tiny groups, so these tie with the best group, up to an ordinary likeness.
     """
+    prior = torch.cat([logits[:, chosen], logits.amax(1, keepdim=True) - REACH], dim=1)
     posterior = prior.softmax(1)
     for _ in range(ROUNDS):
         posterior = posterior.masked_fill(posterior < 1e-12, 0)  # denormal numbers are very slow to multiply
@@ -54,5 +50,5 @@ def settle(features: Tensor, prior: Tensor, weight: float) -> Tensor:
         tie = best.clamp_max(ORDINARY * best.median())
         likeness = torch.maximum(likeness, tie * (posterior.sum(0) < FEW))
         likeness[:, -1:] = tie
-        posterior = (prior + weight * LOOKS * likeness).softmax(1)
+        posterior = (prior + weight * trust(len(logits)) * LOOKS * likeness).softmax(1)
     return posterior

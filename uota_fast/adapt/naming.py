@@ -3,27 +3,25 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 from torch.nn import functional as F
 
-from uota_fast.adapt.discovery import survey_sample
-from uota_fast.adapt.mixture import cover, settle, trust, with_strays
+from uota_fast.adapt.mixture import cover, settle
 from uota_fast.adapt.reading import MILD_RARITY, read
+from uota_fast.adapt.sample import Sample
 from uota_fast.adapt.texts import Texts
 
 _REJECT_BONUS = 1.5  # the user's own word for a thing beats a synonym
 _MAX_NAMES = 300
 
 
-def name_images(embeddings: Tensor, texts: Texts, *, seed: int = 0) -> list[str]:
+def name_images(sample: Sample, texts: Texts) -> list[str]:
     """A noun, or the name of a thing to reject, for every image."""
-    surveyed = survey_sample(embeddings, texts, seed)
-    reading = read(surveyed, replace(texts.nouns, rarity=MILD_RARITY * texts.nouns.rarity))
+    reading = read(sample.survey, replace(texts.nouns, rarity=MILD_RARITY * texts.nouns.rarity))
     rejects = texts.only(torch.arange(texts.classes, len(texts.concepts)))
     logits = torch.cat([reading.logits, rejects.similarity(reading.images) + _REJECT_BONUS], dim=1)
     words = [texts.nouns.words[row] for row in reading.nouns.tolist()] + rejects.concepts
     size = len(logits)
     chosen = cover(logits, torch.ones(size), least=max(2.5, min(size / 50, 15)), limit=_MAX_NAMES)
-    group = settle(surveyed.features, with_strays(logits, chosen), trust(size)).argmax(1)
+    group = settle(sample.survey.features, logits, chosen).argmax(1)
     names = torch.where(group < len(chosen), F.pad(chosen, (0, 1))[group], logits.argmax(1))
-    return [words[name] for name in surveyed.extend(embeddings, names).tolist()]
+    return [words[name] for name in sample.extend(names).tolist()]

@@ -1,6 +1,7 @@
 """The two recipes, each with either adapter: from frozen embeddings to a trained head."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from uota_fast.adapt.blocks import AugmentedViews, train_blocks
 from uota_fast.adapt.checkpoint import Checkpoint, History
 from uota_fast.adapt.loop import optimise
 from uota_fast.adapt.objective import CleanViews, Objective, Sampler
+from uota_fast.adapt.sample import Sample, take_sample
 from uota_fast.data.pixels import Pixels
 from uota_fast.model.embed import embed_images
 from uota_fast.model.head import CLIP_SCALE, HeadAdapter, ThresholdHead
@@ -45,6 +47,10 @@ class Job:
     embedding_cache: Path
     lost: dict[str, str] = field(default_factory=dict)  # images that became unreadable during training, and why
 
+    @cached_property
+    def sample(self) -> Sample:
+        return take_sample(self.frozen, self.texts, self.settings.seed)
+
     def run(self) -> Adapted | None:
         if self.tower.device.type == "cuda":
             backend = checked_backend(
@@ -56,7 +62,7 @@ class Job:
     def _anchored(self) -> Adapted | None:
         settings, embeddings, history = self.settings, self.frozen, History()
         progress.notice("Finding anchors")
-        found = ranks.from_first(lambda: discover(self.frozen, self.texts, seed=settings.seed))
+        found = ranks.from_first(lambda: discover(self.sample, self.texts))
         has_class = (found.anchors >= 0) & (found.anchors < len(self.prompts))
         kept = (self.given == ANCHOR_FREE) | ((self.given == ANCHOR_KNOWN) & has_class)
         found.anchors.copy_(torch.where(kept, found.anchors, self.given))

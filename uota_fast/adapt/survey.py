@@ -18,7 +18,6 @@ TOPICAL = 0.9  # the weight of the nouns that suit the collection, against the w
 KNEE = 0.02  # a direction with more than this share of the variance counts up to double
 PAIRS = 5  # neighbours whose differences show what does not matter
 CROWD = 0.02  # the cosine distance within which images share one vote on the mean
-VOTERS, VOTE_DIMENSIONS = 5, 128
 
 
 @dataclass(frozen=True)
@@ -32,18 +31,6 @@ class Survey:
 
     def smooth(self, values: Tensor, reach: tuple[int, float] = NEAR) -> Tensor:
         return smooth(self.links, values, reach)
-
-    def extend(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        """A label for any number of images, by a vote of their nearest surveyed ones."""
-        basis = torch.linalg.eigh(self.features.T @ self.features).eigenvectors[:, -VOTE_DIMENSIONS:]
-        projection, voters, voted = self.metric @ basis, F.normalize(self.features @ basis, dim=1), []
-        for chunk in embeddings.split(512):  # small enough to stay in the cache
-            features = F.normalize((chunk.float() - self.mean) @ projection, dim=1)
-            similarity, index = (features @ voters.T).topk(min(VOTERS, len(labels)))
-            votes, weights = labels[index], (1.001 - similarity) ** -3
-            support = ((votes[:, :, None] == votes[:, None]) * weights[:, None]).sum(2)
-            voted.append(votes.gather(1, support.argmax(1, keepdim=True))[:, 0])
-        return torch.cat(voted)
 
 
 def smooth(links: Tensor, values: Tensor, reach: tuple[int, float]) -> Tensor:
@@ -62,15 +49,6 @@ def survey(sample: Tensor, nouns: Nouns, neighbours: int) -> Survey:
     similarity, index = _nearest(features, neighbours)
     density = similarity[:, 1:].sum(1) / max(1, similarity.shape[1] - 1)
     return Survey(images, mean, metric, features, _links(similarity, index), density)
-
-
-def distinct_rows(embeddings: Tensor, generator: torch.Generator) -> Tensor:
-    """One row of each set of identical embeddings, shuffled."""
-    key = torch.randint(2**40, (embeddings.shape[1],), generator=generator)
-    hashes = torch.cat([(chunk.half().view(torch.int16) * key).sum(1) for chunk in embeddings.split(CHUNK)])
-    values, groups = hashes.unique(return_inverse=True)
-    first = torch.full_like(values, len(embeddings)).scatter_reduce_(0, groups, torch.arange(len(groups)), "amin")
-    return first[torch.randperm(len(first), generator=generator)]
 
 
 def _balanced_mean(images: Tensor) -> Tensor:
