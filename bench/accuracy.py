@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import mean
 
 import torch
+from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -109,6 +110,14 @@ def judged(head: nn.Module, task: Task) -> float:
     return task.score(head(task.embeddings.float()).label)
 
 
+@torch.no_grad()
+def sureness(head: nn.Module, task: Task) -> tuple[float, float]:
+    """The mean confidence less the share that is right, and how well confidence tells right from wrong (AUROC)."""
+    verdict = head(task.embeddings.float())
+    right = verdict.label == task.truth
+    return 100 * float(verdict.confidence.mean() - right.float().mean()), 100 * roc_auc_score(right, verdict.confidence)
+
+
 def unseen(bench: Bench, task: Task) -> float:
     """Each third is labelled by a head that was trained on the other two. Identical images stay together."""
     groups = task.embeddings.float().unique(dim=0, return_inverse=True)[1]
@@ -121,16 +130,17 @@ def unseen(bench: Bench, task: Task) -> float:
 
 
 def run_tasks(bench: Bench, names: list[str], seeds: int) -> None:
-    print(f"{'task':14} {'default':>7} {'range':>9} {'Otsu':>5} {'unseen':>6}")
+    print(f"{'task':14} {'default':>7} {'range':>9} {'Otsu':>5} {'unseen':>6} {'too sure':>8} {'AUROC':>5}")
     scores, leads, losses = {}, [], []
     for name in names:
         task = bench.task(name)
-        each = [judged(bench.train(task, seed), task) for seed in range(seeds)]
+        heads = [bench.train(task, seed) for seed in range(seeds)]
+        each, sure = [judged(head, task) for head in heads], "{:8.1f} {:5.1f}".format(*sureness(heads[0], task))
         scores[name], baseline, new = mean(each), bench.otsu(task), unseen(bench, task)
         leads.append(scores[name] - baseline)
         losses.append(scores[name] - new)
         spread = f"{min(each):.1f}-{max(each):.1f}"
-        print(f"{name:14} {scores[name]:7.1f} {spread:>9} {baseline:5.1f} {new:6.1f}", flush=True)
+        print(f"{name:14} {scores[name]:7.1f} {spread:>9} {baseline:5.1f} {new:6.1f} {sure}", flush=True)
     if set(OFFICE) <= set(names):
         bench.check("Office-31", mean(scores[name] for name in OFFICE), OFFICE_TARGETS.get(bench.model, 0))
     if len(names) == len(tasks(bench.data)):
@@ -197,13 +207,19 @@ def edge_cases(bench: Bench) -> Iterator[tuple[str, Task]]:
         yield f"only {' and '.join(names)}", webcam.with_classes(*names)
     yield "no unknowns", webcam.thinned(lambda label: 1000 * (label in known))
     yield "one class, no unknowns", chairs.with_classes("desk_chair")
+    for name in ("calculator", "desk_lamp", "file_cabinet", "stapler"):
+        rows = [row for row, label in enumerate(amazon.labels) if label == name]
+        yield f"nothing but {name} (amazon)", amazon.take(rows).with_classes(name)
     yield "95% unknowns (amazon)", amazon.thinned(lambda label: 11 if label in known else 1000)
     yield "each unknown one of a kind (caltech)", bench.task("caltech_30").thinned(_lone_unknowns(bench))
     yield "classes with no images", webcam.with_classes(*known, "giraffe", "mug", "keyboard")
     absent = tasks(bench.data)["grocery"]["known"] + tasks(bench.data)["caltech_30"]["known"][:15]
     yield "35 classes with no images", webcam.with_classes(*known, *absent)
     yield "100:1 (amazon)", amazon.thinned(lambda label: 100 if label == "calculator" else 1)
-    yield "24:1 (clothing)", clothing.thinned(lambda label: 120 if label == "dress" else 5)
+    for name in ("dress", "hat"):
+        lopsided = clothing.thinned(lambda label, name=name: 120 if label == name else 5)
+        yield f"24:1 (clothing, {name})", lopsided
+        yield "and shorts to reject", replace(lopsided, reject=(Concept("shorts"),))
     crowd = torch.cat([few.embeddings, grown(chairs, 2000)])
     yield "100:1, 2,000 blended chairs", replace(few, embeddings=crowd, labels=few.labels + ["desk_chair"] * 2000)
     copies = webcam.take(list(range(len(webcam.labels))) * 10)

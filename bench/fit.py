@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from bench.devdata import embedded
 from uota_fast import adapt
@@ -30,25 +31,27 @@ from uota_fast.adapt.texts import describe, families
 from uota_fast.data.classes import Concept
 from uota_fast.model.clip import load_clip
 
-STEPS, TASKS_A_STEP, LEARNING_RATE = 1000, 4, 0.03
-SPLITS, MOST_IMAGES = 5, 1200  # of each scene: a random part of a collection
+STEPS, TASKS_A_STEP, LEARNING_RATE = 1000, 8, 0.025
+HIDDEN = 12
+BY_IMAGE = 0.25  # the share of the known side's accuracy that counts images, not classes
+SPLITS, MOST_IMAGES = 4, 1200  # of each scene: a random part of a collection
 
 # The folder, the model, how labels are read, and the number of scenes.
 SOURCES = [
-    ("office31/amazon", "ViT-B-32", "folders", 24),
-    ("office31/webcam", "ViT-B-32", "folders", 15),
-    ("office31/dslr", "ViT-B-32", "folders", 10),
-    ("caltech101", "ViT-B-32", "folders", 30),
-    ("caltech101", "ViT-B-32", "coarse", 22),
-    ("clothing", "ViT-B-32", "folders", 24),
-    ("clothing", "ViT-B-16", "folders", 10),
-    ("grocery", "ViT-B-32", "folders", 30),
-    ("grocery", "ViT-B-32", "fine", 15),
-    ("grocery", "ViT-B-16", "folders", 10),
-    ("outlines", "ViT-B-32", "folders", 12),
-    ("clipart", "ViT-B-32", "folders", 18),
-    ("fashion", "ViT-B-32", "folders", 9),
-    ("doodles", "ViT-B-32", "folders", 12),
+    ("office31/amazon", "ViT-B-32", "folders", 53),
+    ("office31/webcam", "ViT-B-32", "folders", 33),
+    ("office31/dslr", "ViT-B-32", "folders", 22),
+    ("caltech101", "ViT-B-32", "folders", 66),
+    ("caltech101", "ViT-B-32", "coarse", 48),
+    ("clothing", "ViT-B-32", "folders", 53),
+    ("clothing", "ViT-B-16", "folders", 22),
+    ("grocery", "ViT-B-32", "folders", 66),
+    ("grocery", "ViT-B-32", "fine", 33),
+    ("grocery", "ViT-B-16", "folders", 22),
+    ("outlines", "ViT-B-32", "folders", 26),
+    ("clipart", "ViT-B-32", "folders", 40),
+    ("fashion", "ViT-B-32", "folders", 20),
+    ("doodles", "ViT-B-32", "folders", 26),
 ]
 FAMILIES = [
     ("office31/amazon", "office31/webcam", "office31/dslr"),
@@ -81,23 +84,32 @@ COARSE = {
 }
 
 
+# How many images each class has, and how often a scene is like that.
+SHAPES = {"few": 12, "dominant": 16, "long tail": 14, "uneven": 16, "even": 16, "strays": 12, "whole": 14, "narrow": 9}
+
+
 @dataclass(frozen=True)
 class Example:
     folder: str
     evidence: Evidence
-    surveyed: Tensor  # [N] the surveyed image that stands for each image
-    truth: Tensor  # [N] a concept, or their number for unknown
+    credit: Tensor  # like a belief: what each choice adds to the accuracy on the classes or, last, on the unknowns
+    sides: Tensor  # [2] whether there are known images, and unknown ones
+
+    @classmethod
+    def of(cls, folder: str, evidence: Evidence, surveyed: Tensor, truth: Tensor) -> "Example":
+        """`surveyed` is the row that stands for each image, and `truth` a concept, or their number for unknown."""
+        counts, known = truth.bincount(minlength=evidence.concepts + 1), truth < evidence.concepts
+        # Mean class accuracy alone would give away a third of a class that fills the folder.
+        of_known = (1 - BY_IMAGE) / counts[truth] / counts[:-1].count_nonzero() + BY_IMAGE / known.sum()
+        right = F.pad(evidence.candidates, (0, 1), value=evidence.concepts)[surveyed] == truth[:, None]
+        credit = right * torch.where(known, of_known, 1 / counts[truth])[:, None]
+        credit = torch.zeros(len(evidence.candidates), right.shape[1]).index_add_(0, surveyed, credit)
+        return cls(folder, evidence, credit, torch.stack([known.any(), ~known.all()]))
 
     def loss(self, belief: Tensor) -> Tensor:
         """One minus HOS, in which an image is as right as the square root of the belief in its label."""
-        right = (belief[self.surveyed, self.truth] + 1e-3).sqrt()
-        counts = self.truth.bincount(minlength=belief.shape[1])
-        accuracy = torch.zeros(len(counts)).index_add(0, self.truth, right) / counts.clamp_min(1)
-        sides = [
-            side[present]
-            for side, present in zip(accuracy.tensor_split([-1]), (counts > 0).tensor_split([-1]), strict=True)
-        ]
-        return 1 - 1 / torch.stack([1 / side.mean() for side in sides if len(side)]).mean()
+        earned = (self.credit * (belief + 1e-3).sqrt()).sum(0)
+        return 1 - 1 / (torch.stack([earned[:-1].sum(), earned[-1]])[self.sides] + 1e-6).reciprocal().mean()
 
 
 def relabelled(paths: list[str], folders: list[str], how: str) -> list[str]:
@@ -108,28 +120,35 @@ def relabelled(paths: list[str], folders: list[str], how: str) -> list[str]:
 
 
 def scene(labels: list[str], chance: random.Random) -> tuple[list[int], list[str]]:
-    """Rows: mostly many of each class, but also very few, or lopsided. If most are strays, also the common classes."""
+    """Some rows of a collection. If the rest are strays, also the common classes."""
     names = sorted(sorted(set(labels)), key=lambda name: -chance.random() - 0.4 * (name in COARSE))
-    count = chance.randint(5, min(len(names), 40)) if chance.random() < 0.92 else chance.randint(1, 4)
-    shape, few = chance.random(), chance.choice([1, 2, 3, 5, 10])
-    if shape > 0.85:
-        count = max(1, min(count, len(names) // 3))
-    sizes = [MOST_IMAGES // count] * count
-    if shape < 0.12:
-        sizes = [chance.randint(0, few) + (position < 4) for position in range(count)]
-    elif shape < 0.18:
-        sizes = [100] + [chance.choice([1, 1, 2]) for _ in sizes[1:]]
-    elif shape < 0.3:
-        sizes = [min(size, round(100 ** chance.random())) for size in sizes]
-    elif shape < 0.5:
-        sizes = [round(min(size, 60) * chance.uniform(0.3, 1)) for size in sizes]
-    elif shape > 0.85:
-        sizes += [chance.choice([1, 1, 2]) for _ in names[count:]]
+    shape, few = chance.choices(list(SHAPES), list(SHAPES.values()))[0], chance.choice([1, 2, 3, 5, 10])
+    count = chance.randint(5, min(len(names), 40)) if chance.random() < 0.93 else chance.randint(1, 4)
+    full = MOST_IMAGES // count
+    match shape:
+        case "few":
+            sizes = [chance.randint(0, few) + (position < 4) for position in range(count)]
+        case "dominant":
+            sizes = [200] * chance.choice([1, 1, 1, 2]) + [chance.randint((few + 1) // 2, few) for _ in range(count)]
+        case "long tail":
+            sizes = [min(full, round(100 ** chance.random())) for _ in range(count)]
+        case "uneven":
+            sizes = [round(min(full, 60) * chance.uniform(0.3, 1)) for _ in range(count)]
+        case "even":
+            sizes = [full] * count
+        case "strays":
+            count = max(1, min(count, len(names) // 3))
+            sizes = [MOST_IMAGES // count] * count + [chance.choice([1, 1, 2]) for _ in names[count:]]
+        case "whole":
+            count = chance.randint(len(names) // 2, len(names))
+            sizes = [2 * MOST_IMAGES // count] * count
+        case "narrow":
+            sizes = [chance.choice([10, 30, 120])] * chance.choice([1, 1, 2, 2, 3])
     rows = []
     for name, size in zip(names, sizes, strict=False):
         own = [row for row, label in enumerate(labels) if label == name]
         rows += chance.sample(own, min(len(own), size))
-    return rows, names[:count] if shape > 0.85 else []
+    return rows, names[:count] if shape == "strays" else []
 
 
 def split(present: list[str], common: list[str], absent: list[str], chance: random.Random) -> list[str]:
@@ -166,29 +185,33 @@ def examples(data: Path, drawings: Path) -> Iterator[Example]:
                 evidence = gather(
                     surveyed, reading, groups, replace(some, families=families(list(map(Concept, known))))
                 )
-                yield Example(folder, evidence, nearest, truth)
+                yield Example.of(folder, evidence, nearest, truth)
 
 
 def fit(tasks: list[Example], steps: int = STEPS) -> dict[str, dict[str, list[float]]]:
     """Adam on each task's clipped gradient, so that no odd task outweighs the rest."""
-    parts = [defaultdict(lambda: torch.zeros(2, requires_grad=True)) for _ in Weights._fields]
-    weights, chance = Weights(*parts), random.Random(0)
+    generator, chance = torch.Generator().manual_seed(0), random.Random(0)
+    gated = [defaultdict(lambda: torch.zeros(3, requires_grad=True)) for _ in range(2)]
+    parts = [*gated, defaultdict(lambda: (0.15 * torch.randn(HIDDEN, generator=generator)).requires_grad_())]
+    weights = Weights(*parts)
     believe(tasks[0].evidence, weights)  # creates every weight
     with torch.no_grad():
         weights.clues["family lead"][0] += 2
         weights.clues["choice"][0] += 1
         weights.clues["constant"][0] += 2
-        weights.rounds["clues"][0] += 1
+        weights.votes["clues"][0] += 1
+        weights.hidden["output"].mul_(0.1)
     parameters = [weight for part in parts for weight in part.values()]
     optimiser = torch.optim.Adam(parameters, LEARNING_RATE, betas=(0.9, 0.99), fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+    often = [(len(task.credit) + 30) ** 0.25 for task in tasks]  # a small task's score is mostly luck
     for _ in range(steps):
-        total = torch.zeros(len(parameters), 2)
-        for task in chance.choices(tasks, k=TASKS_A_STEP):
+        total = torch.zeros(sum(map(len, parameters)))
+        for task in chance.choices(tasks, often, k=TASKS_A_STEP):
             first, *_, last = believe(task.evidence, weights)
-            gradient = torch.stack(torch.autograd.grad(task.loss(last) + 0.3 * task.loss(first), parameters))
-            total += gradient / (gradient.norm() / 0.3).clamp_min(1)
-        for weight, part in zip(parameters, total, strict=True):
+            gradient = torch.cat(torch.autograd.grad(task.loss(last) + 0.3 * task.loss(first), parameters))
+            total += gradient / gradient.norm().clamp_min(1)
+        for weight, part in zip(parameters, total.split(list(map(len, parameters))), strict=True):
             weight.grad = part
         optimiser.step()
         schedule.step()
@@ -196,6 +219,11 @@ def fit(tasks: list[Example], steps: int = STEPS) -> dict[str, dict[str, list[fl
         field: {name: [round(value, 2) for value in weight.tolist()] for name, weight in part.items()}
         for field, part in weights._asdict().items()
     }
+
+
+def write(weights: dict[str, dict[str, list[float]]]) -> None:
+    text = re.sub(r"\[(.*?)\]", lambda row: f"[{' '.join(row[1].split())}]", json.dumps(weights, indent=2), flags=re.S)
+    (Path(adapt.__file__).parent / "weights.json").write_text(text + "\n")
 
 
 def main() -> None:
@@ -210,8 +238,7 @@ def main() -> None:
         fitted = {family: fit([task for task in tasks if task.folder not in family]) for family in FAMILIES}
         options.held_out.write_text(json.dumps({folder: fitted[family] for family in FAMILIES for folder in family}))
     else:
-        text = re.sub(r"\[\s+(\S+)\s+(\S+)\s+\]", r"[\1 \2]", json.dumps(fit(tasks), indent=2))  # a pair a line
-        (Path(adapt.__file__).parent / "weights.json").write_text(text + "\n")
+        write(fit(tasks))
 
 
 if __name__ == "__main__":

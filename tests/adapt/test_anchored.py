@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from uota_fast.adapt import discovery, sample
 from uota_fast.adapt.anchored import discover, fit_head, name_images, take_sample
-from uota_fast.adapt.belief import Weights, believe
+from uota_fast.adapt.belief import Weights, believe, by_concept
 from uota_fast.adapt.evidence import gather
 from uota_fast.adapt.groups import find_groups
 from uota_fast.adapt.reading import read
@@ -126,9 +126,9 @@ def test_beliefs_are_probabilities_and_ignore_the_order_of_classes(classes):
     forward, backward = (gather(surveyed, reading, groups, texts_of(kinds)) for kinds in (order, order[::-1]))
     weights = Weights.shipped()
     assert set(weights.clues) == {"constant", *forward.clues}
-    belief = believe(forward, weights)[-1]
+    belief, reversed_belief = (by_concept(found, believe(found, weights)[-1]) for found in (forward, backward))
     torch.testing.assert_close(belief.sum(1), torch.ones(len(belief)))
-    torch.testing.assert_close(believe(backward, weights)[-1][:, [*order[::-1], -1]], belief, atol=1e-3, rtol=0)
+    torch.testing.assert_close(reversed_belief[:, [*order[::-1], -1]], belief, atol=1e-3, rtol=0)
 
 
 def test_distinct_rows_keeps_one_of_each():
@@ -176,9 +176,33 @@ def test_groups_share_a_name_and_a_stray_keeps_its_own():
 def test_given_anchors_override_the_discovery():
     images, kinds = photographs(evenly(range(3), 30))
     texts = texts_of(range(3))
-    found = found_in(images, texts)
-    found.anchors[kinds == 2], found.anchors[kinds == 1] = ANCHOR_UNKNOWN, ANCHOR_FREE
+    found = found_in(images, texts).overridden(torch.where(kinds == 2, ANCHOR_UNKNOWN, ANCHOR_FREE))
+    assert not found.doubts[kinds == 2].any()
+    found.anchors[30:60:2] = ANCHOR_FREE
     assert_labels(fit_head(images, texts, found, seed=0, steps=150)[0], images, kinds, {0: 0, 1: 1})
+
+
+def test_the_head_is_less_sure_of_doubtful_anchors():
+    images, kinds = photographs(evenly(range(4), 30))
+    texts = texts_of(range(3))
+    found = found_in(images, texts)
+    found = found._replace(seconds=torch.full_like(kinds, len(found.columns) - 1), doubts=0.4 * (kinds == 1))
+    head = fit_head(images, texts, found, seed=0, steps=200)[0]
+    assert_labels(head, images, kinds, {0: 0, 1: 1, 2: 2})
+    doubt = 1 - head(images.float()).confidence
+    assert doubt[kinds == 1].mean() > 5 * doubt[kinds == 0].mean()
+
+
+@pytest.mark.parametrize(
+    ("counts", "filled"), [(evenly(range(8), 20), False), ({0: 150} | evenly(range(1, 9), 1), True)]
+)
+def test_a_kind_that_fills_the_collection_does_not_take_the_mean(counts, filled):
+    images, kinds = photographs(counts)
+    surveyed = take_sample(images, texts_of(range(2)), 0).survey
+    centred = F.normalize(images - surveyed.mean, dim=1)
+    unlike = (kinds[:, None] > kinds) & (kinds > 0)
+    assert (surveyed.sameness > 0.5) == filled
+    assert (centred @ centred.T)[unlike].mean() < 0.1
 
 
 def test_a_seed_repeats_and_the_head_is_rebuilt_from_its_config():

@@ -19,6 +19,7 @@ from uota_fast.settings import SCHEDULES
 __all__ = ["Discovery", "Texts", "describe", "discover", "fit_head", "name_images", "take_sample"]
 
 STEPS, BATCH_SIZE, LEARNING_RATE = SCHEDULES["anchored", "head"]
+COLUMN_LENGTH = 1.25  # in the stored head; it sets how sure the head is, and this fits how often it is right
 
 
 def fit_head(
@@ -42,7 +43,7 @@ def fit_head(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         head = AnchoredHead(texts.classes, len(columns) - texts.classes, columns.shape[1])
-    head.columns.copy_(columns)
+    head.columns.copy_(COLUMN_LENGTH * columns)
     head.adapter.mean.copy_(batches.mean)
     criterion = UOTALoss(
         len(columns), len(embeddings), delta_out=delta_out, omega=omega, beta=0.9, terms=terms, backend=backend

@@ -12,6 +12,7 @@ from uota_fast.ops import ANCHOR_UNKNOWN, classify
 
 JITTER = 0.25  # of the difference between two images, which varies an image only in ways that the collection varies
 IMAGINED_SHARE = 0.1
+HESITATION = 0.12  # the share of an anchor's doubt that goes to its second choice; more costs accuracy
 UNRELATED = 0.3  # the cosine about the mean noun below which a noun has nothing to do with a class
 
 
@@ -20,12 +21,13 @@ class HeadBatches:
 
     Each batch ends with imagined strays, the mean image moved towards unrelated nouns. Without them the head would
     reject only the kinds of unknown that it was trained with. Classes with no images are imagined the same way, or
-    training would make it forget them.
+    training would make it forget them. A doubtful image sometimes gets its second choice, so the head learns the doubt.
     """
 
     def __init__(self, embeddings: Tensor, texts: Texts, discovery: Discovery, size: int, seed: int) -> None:
         self.embeddings, self.size, self.seed = embeddings, size, seed
         self.mean = torch.stack([chunk.float().sum(0) for chunk in embeddings.split(CHUNK)]).sum(0) / len(embeddings)
+        self.seconds, self.doubts = discovery.seconds, discovery.doubts
         self.stray = len(discovery.columns) - 1
         self.anchors = discovery.anchors.masked_fill(discovery.anchors == ANCHOR_UNKNOWN, self.stray)
         _, group, sizes = self.anchors.unique(return_inverse=True, return_counts=True)
@@ -43,7 +45,11 @@ class HeadBatches:
         rows = torch.searchsorted(self.cumulative, torch.from_numpy(random.random(self.size)) * self.cumulative[-1])
         first, second = pairs(self.embeddings, self.size)
         batch = self.embeddings[rows].float() + JITTER * (first - second)
-        anchors, count = self.anchors[rows], round(IMAGINED_SHARE * self.size)
+        hesitant = torch.from_numpy(random.random(self.size)) < HESITATION * self.doubts[rows]
+        anchors, count = (
+            torch.where(hesitant, self.seconds[rows], self.anchors[rows]),
+            round(IMAGINED_SHARE * self.size),
+        )
         if len(self.directions):
             first, second = pairs(self.directions, count)
             batch, anchors = (

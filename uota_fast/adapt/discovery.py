@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from uota_fast.adapt.belief import Weights, believe
+from uota_fast.adapt.belief import Weights, believe, by_concept
 from uota_fast.adapt.evidence import gather
 from uota_fast.adapt.groups import find_groups
 from uota_fast.adapt.mixture import cover, settle
@@ -25,6 +25,13 @@ LEAN = 0.3  # how far a column moves from its text towards its images
 class Discovery(NamedTuple):
     anchors: Tensor  # [N] a row of `columns`, or ANCHOR_FREE. A row past the classes means unknown.
     columns: Tensor  # [classes + backgrounds, D]: the classes, the things to reject, the rival nouns, the strays
+    seconds: Tensor  # [N] the row of `columns` that is likeliest if the anchor is wrong
+    doubts: Tensor  # [N] the probability that it is, at most a half
+
+    def overridden(self, anchors: Tensor) -> "Discovery":
+        """The same, but for the anchors that are not free here, which are beyond doubt."""
+        free = anchors == ANCHOR_FREE
+        return self._replace(anchors=torch.where(free, self.anchors, anchors), doubts=self.doubts * free)
 
 
 def discover(sample: Sample, texts: Texts, weights: Weights | None = None) -> Discovery:
@@ -40,14 +47,18 @@ def discover(sample: Sample, texts: Texts, weights: Weights | None = None) -> Di
 
     # Doubtful images are anchored too: left to the paper's thresholds, they end up wrong more often.
     known, background = posterior.tensor_split([shortlist.classes], dim=1)
-    group = torch.where(
-        background.sum(1) < 0.5, F.pad(known, (0, 1)).argmax(1), shortlist.classes + background.argmax(1)
-    )
-    anchors = sample.extend(column_of_group[group])
+    unknown = background.sum(1) >= 0.5
+    group = torch.where(unknown, shortlist.classes + background.argmax(1), F.pad(known, (0, 1)).argmax(1))
+    others = torch.cat([known, background * ~unknown[:, None]], dim=1).scatter_(1, group[:, None], 0)
+
+    speakers = sample.speakers(group)
+    anchors, seconds = column_of_group[group][speakers], column_of_group[others.argmax(1)][speakers]
+    doubts = others.sum(1).clamp_max(0.5)[speakers]
     if len(likely) < len(texts.concepts):
         best = torch.cat([classify(chunk.float(), texts.names, 1.0)[0] for chunk in sample.embeddings.split(CHUNK)])
-        anchors[~torch.isin(texts.owners[best], likely)] = ANCHOR_FREE
-    return Discovery(anchors, F.normalize(columns, dim=1))
+        unlisted = ~torch.isin(texts.owners[best], likely)
+        anchors[unlisted], doubts[unlisted] = ANCHOR_FREE, 0
+    return Discovery(anchors, F.normalize(columns, dim=1), seconds, doubts)
 
 
 def _likely_concepts(images: Tensor, texts: Texts) -> Tensor:
@@ -59,7 +70,8 @@ def _likely_concepts(images: Tensor, texts: Texts) -> Tensor:
 
 def assign(surveyed: Survey, reading: Reading, texts: Texts, weights: Weights) -> tuple[Tensor, Tensor]:
     """The posterior over the concepts, the rivals and the strays; and the rivals, as columns of the reading."""
-    belief = believe(gather(surveyed, reading, find_groups(surveyed, reading, texts.nouns), texts), weights)[-1]
+    evidence = gather(surveyed, reading, find_groups(surveyed, reading, texts.nouns), texts)
+    belief = by_concept(evidence, believe(evidence, weights)[-1])
     named, unnamed = belief[:, :-1], belief[:, -1:]
     same_words = (texts.nouns.embeddings[reading.nouns] @ texts.names.T).amax(1) > 0.99
     foreign = reading.logits.masked_fill(same_words | in_family(reading, texts).any(0), -1e4)

@@ -1,7 +1,7 @@
 """Clues to whether a surveyed image shows a concept or something unnamed. docs/method.md explains each."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,14 +11,16 @@ from torch.nn import functional as F
 from uota_fast.adapt.groups import Groups
 from uota_fast.adapt.mixture import trust
 from uota_fast.adapt.reading import Reading, in_family
-from uota_fast.adapt.survey import CONTEXT, FAR, Survey
+from uota_fast.adapt.survey import FAR, Survey
 from uota_fast.adapt.texts import SPREAD, Texts
+from uota_fast.adapt.topic import CONTEXT
 
 CANDIDATES = 3  # concepts that an image may be given
 CORE, CORE_SHARE = 10, 0.15  # images that stand for a concept: so many, or this share of a large one
 TYPICAL = 8.0  # an image this close to a concept's best in typicality counts towards its size
 ALIAS_MARGIN = 4.0  # a noun that comes this close to a name on the name's own core is partly another word for it
 SHARPNESS = 10.0  # turns cosines of looks into logits
+MANY_CONCEPTS, MANY_IMAGES = 100, 1200  # the weights were fitted on little more, so counts level off here
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Evidence:
     concepts: int
     candidates: Tensor  # [n, CANDIDATES]
     clues: dict[str, Tensor]  # [n, CANDIDATES] each, of about unit size
-    alone: Tensor  # [n, 1] 1 for an image in no group, near 0 in a large one
+    gates: Tensor  # [n, 1, 3] a constant, how alone the image is, and how large the collection
     links: Tensor
     groups: Groups
 
@@ -61,11 +63,12 @@ def gather(survey: Survey, reading: Reading, groups: Groups, texts: Texts) -> Ev
         yield "vagueness", torch.special.entr(reading.logits.softmax(1)).sum(1, keepdim=True) - 2.5
         yield "density", 5 * (survey.density - survey.density.median())[:, None]
         yield "many images", torch.tensor(trust(len(named)))
-        yield "many concepts", torch.tensor(math.log(min(len(texts.concepts), 100)) - 2)
+        yield "many concepts", torch.tensor(math.log(min(len(texts.concepts), MANY_CONCEPTS)) - 2)
 
     picked = {name: clue.expand_as(named).gather(1, candidates).asinh() for name, clue in clues()}
-    alone = groups.loneliness()[:, None]
-    return Evidence(len(texts.concepts), candidates, picked, alone, survey.links, groups)
+    alone, large = groups.loneliness(), math.tanh(len(named) / MANY_IMAGES)
+    gates = torch.stack([torch.ones_like(alone), alone, torch.full_like(alone, large)], dim=1)[:, None]
+    return Evidence(len(texts.concepts), candidates, picked, gates, survey.links, groups)
 
 
 def _second_opinions(
@@ -73,28 +76,33 @@ def _second_opinions(
 ) -> Iterator[tuple[str, Tensor]]:
     """The images and the texts compared in other ways, whose errors differ."""
     nouns, rarity = texts.nouns.embeddings[reading.nouns], texts.nouns.rarity[reading.nouns]
-    single = reading.scale * (survey.images - CONTEXT * survey.mean)
-    yield "family lead, unsmoothed", _family_lead(texts.similarity(single), single @ nouns.T - rarity, family) / 3
+
+    def family_lead(images: Tensor, names: Tensor = texts.names, rivals: Tensor = nouns) -> Tensor:
+        return _family_lead(texts.similarity(images, names), images @ rivals.T - rarity, family)
+
+    def levelled(images: Tensor, vocabulary: Tensor) -> Tensor:
+        """Scaled to the reading's spread of logits."""
+        return images * (SPREAD / (images @ vocabulary.T).std(1).median().clamp_min(1e-6))
+
+    mean, some = reading.scale * survey.mean, texts.nouns.embeddings[::10]
+    whole = reading.images + CONTEXT * mean
+    yield "family lead, unsmoothed", family_lead(reading.scale * survey.images - CONTEXT * mean) / 3
 
     reworded = texts.similarity(reading.images, texts.reworded) - named
     yield "reworded", reworded - reworded.mean(0)
 
-    def seen_from(centre: Tensor, matrix: Tensor, context: float) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """The images, and a function for texts, with the reading's spread of logits."""
+    centre = reading.logits.softmax(1).mean(0) @ nouns
+    names, rivals, others = (F.normalize(rows - centre, dim=1) for rows in (texts.names, nouns, some))
+    centred = family_lead(levelled(whole - mean, others), names, rivals) / 3
+    yield "family lead, centred", centred
 
-        def moved(embeddings: Tensor) -> Tensor:
-            return F.normalize((embeddings - centre) @ matrix, dim=1)
+    # Where a class fills the collection, taking the mean away takes the class away.
+    fills = survey.sameness * (3 * family_lead(mean[None]).exp()).asinh()
+    yield "lost to the mean", fills * ((family_lead(whole) / 3).asinh() - centred.asinh())
 
-        images = (reading.images - (context - CONTEXT) * reading.scale * survey.mean) @ matrix
-        spread = (images @ moved(texts.nouns.embeddings[::10]).T).std(1).median()
-        return images * (SPREAD / spread.clamp_min(1e-6)), moved
-
-    images, moved = seen_from(reading.logits.softmax(1).mean(0) @ nouns, torch.eye(nouns.shape[1]), 1.0)
-    logits = images @ moved(nouns).T - rarity
-    yield "family lead, centred", _family_lead(texts.similarity(images, moved(texts.names)), logits, family) / 3
-
-    images, moved = seen_from(texts.nouns.embeddings.mean(0), texts.nouns.whitening, 0.6)
-    whitened = texts.similarity(images, moved(texts.names))
+    centre, whitening = texts.nouns.embeddings.mean(0), texts.nouns.whitening
+    names, others = (F.normalize((rows - centre) @ whitening, dim=1) for rows in (texts.names, some))
+    whitened = texts.similarity(levelled((whole - 0.6 * mean) @ whitening, others), names)
     yield "name, whitened", whitened / 3 - 3
     yield "choice, whitened", whitened.log_softmax(1) / 3
 

@@ -24,4 +24,4 @@ def name_images(sample: Sample, texts: Texts) -> list[str]:
     chosen = cover(logits, torch.ones(size), least=max(2.5, min(size / 50, 15)), limit=_MAX_NAMES)
     group = settle(sample.survey.features, logits, chosen).argmax(1)
     names = torch.where(group < len(chosen), F.pad(chosen, (0, 1))[group], logits.argmax(1))
-    return [words[name] for name in sample.extend(names).tolist()]
+    return [words[name] for name in names[sample.speakers(names)].tolist()]

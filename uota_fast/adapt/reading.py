@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from uota_fast.adapt.survey import CHUNK, CONTEXT, Survey
+from uota_fast.adapt.survey import CHUNK, Survey
 from uota_fast.adapt.texts import Nouns, Texts
+from uota_fast.adapt.topic import CONTEXT
 
 CANDIDATES = 6  # nouns kept for each image
 MILD_RARITY = 0.4  # the weight of rarity in naming a group: "desk phone" says more than "phone"

@@ -23,13 +23,13 @@ class Sample:
     voters: Tensor  # [N, VOTERS] each image's nearest surveyed ones, nearest first
     votes: Tensor  # [N, VOTERS] their weights
 
-    def extend(self, labels: Tensor) -> Tensor:
-        """A label for every image, from those of the surveyed ones."""
+    def speakers(self, labels: Tensor) -> Tensor:
+        """For every image, the nearest surveyed one whose label wins the vote."""
         voted = []
         for voters, votes in zip(self.voters.split(CHUNK), self.votes.split(CHUNK), strict=True):
             options = labels[voters]
             support = ((options[:, :, None] == options[:, None]) * votes[:, None]).sum(2)
-            voted.append(options.gather(1, support.argmax(1, keepdim=True))[:, 0])
+            voted.append(voters.gather(1, support.argmax(1, keepdim=True))[:, 0])
         return torch.cat(voted)
 
 

@@ -8,13 +8,12 @@ from torch.nn import functional as F
 
 from uota_fast.adapt.scatter import power
 from uota_fast.adapt.texts import Nouns
+from uota_fast.adapt.topic import find_topic
 
 CHUNK = 2048
 DUPLICATE = 0.92  # cosine about the collection's mean, from which two images count as one
 ONE_WAY = 0.1  # the weight of a link that is not returned: mostly from a small group to a large one
 NEAR, FAR = (3, 0.7), (8, 0.9)  # rounds of smoothing, and the share that comes from the neighbours in each
-CONTEXT = 0.3  # the share of the collection's mean that texts are not asked to explain: its medium, its shop shelves
-TOPICAL = 0.9  # the weight of the nouns that suit the collection, against the whole vocabulary
 KNEE = 0.02  # a direction with more than this share of the variance counts up to double
 PAIRS = 5  # neighbours whose differences show what does not matter
 CROWD = 0.02  # the cosine distance within which images share one vote on the mean
@@ -28,6 +27,7 @@ class Survey:
     features: Tensor  # [n, D] the images under the metric, unit
     links: Tensor  # [n, n] sparse; each row sums to 1
     density: Tensor  # [n] the mean cosine to the neighbours
+    sameness: float  # 0 for a mixed collection, 1 where one kind of thing fills it
 
     def smooth(self, values: Tensor, reach: tuple[int, float] = NEAR) -> Tensor:
         return smooth(self.links, values, reach)
@@ -43,12 +43,14 @@ def smooth(links: Tensor, values: Tensor, reach: tuple[int, float]) -> Tensor:
 
 def survey(sample: Tensor, nouns: Nouns, neighbours: int) -> Survey:
     images = _merge_duplicates(sample.float())
-    mean = _balanced_mean(images)
-    metric = _metric(images - mean, _meaning(images, mean, nouns))
-    features = F.normalize((images - mean) @ metric, dim=1)
+    topic = find_topic(images, _balanced_mean(images), nouns)
+    metric = _metric(images - topic.mean, topic.meaning)
+    features = F.normalize((images - topic.mean) @ metric, dim=1)
     similarity, index = _nearest(features, neighbours)
     density = similarity[:, 1:].sum(1) / max(1, similarity.shape[1] - 1)
-    return Survey(images, mean, metric, features, _links(similarity, index), density)
+    # Beside one large kind, the few other images have no like ones, and must not be blended with their neighbours.
+    links = _links(similarity.clamp_min(0) ** (3 + 2 * topic.sameness), index)
+    return Survey(images, topic.mean, metric, features, links, density, topic.sameness)
 
 
 def _balanced_mean(images: Tensor) -> Tensor:
@@ -76,19 +78,6 @@ def _nearest(features: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
 
 
-def _meaning(images: Tensor, mean: Tensor, nouns: Nouns) -> Tensor:
-    """Stretches the directions in which the collection's nouns differ: for clothes, the cut and not the colour."""
-    some = images[:: 1 + len(images) // 1024]
-    logits = 2 * nouns.scale(some) * (some - CONTEXT * mean) @ nouns.embeddings.T - nouns.rarity
-    use, rows = logits.softmax(1).mean(0).topk(min(2000, len(nouns.words)))
-    topical = nouns.embeddings[rows].T.cov(aweights=use + 1e-8, correction=0)
-    mixed = (
-        TOPICAL * topical / topical.trace().clamp_min(1e-30)
-        + (1 - TOPICAL) * nouns.covariance / nouns.covariance.trace()
-    )
-    return power(mixed, 0.3, 0.0)
-
-
 def _metric(centred: Tensor, meaning: Tensor) -> Tensor:
     """Shrinks the directions in which neighbours differ (pose, light, background), then stretches the main ones."""
     metric, stretched = meaning, F.normalize(centred @ meaning, dim=1)
@@ -105,11 +94,11 @@ def _metric(centred: Tensor, meaning: Tensor) -> Tensor:
     return metric @ (directions * (1 + shares / (shares + KNEE)).sqrt()) @ directions.T
 
 
-def _links(similarity: Tensor, index: Tensor) -> Tensor:
+def _links(affinity: Tensor, index: Tensor) -> Tensor:
     size = len(index)
     rows = torch.arange(size)[:, None].expand_as(index)
     returned = (index[index] == rows[..., None]).any(2)
-    weights = (similarity.clamp_min(0) ** 3 * (returned / 2 + ONE_WAY)).flatten()
+    weights = (affinity * (returned / 2 + ONE_WAY)).flatten()
     pairs, itself = torch.stack([rows.flatten(), index.flatten()]), torch.arange(size).expand(2, -1)
     pairs = torch.cat([pairs, pairs.flip(0), itself], dim=1)
     weights = torch.cat([weights, weights, torch.full((size,), 1e-6)])  # a lone image has no direction from the mean

@@ -1,0 +1,54 @@
+"""What a collection as a whole is about."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from uota_fast.adapt.scatter import power
+from uota_fast.adapt.texts import Nouns
+
+CONTEXT = 0.3  # the share of the collection's mean that texts are not asked to explain: its medium, its shop shelves
+TOPICAL = 0.9  # the weight of the nouns that suit the collection, against the whole vocabulary
+READ = 1024  # images
+ONE_KIND, STEEPNESS = 0.65, 35.0  # the length of the mean gist at which one kind starts to fill a collection
+KIND_SHARPNESS = 6.0  # how fast two images stop being of one kind as their gists part
+WORDS = 20  # nouns in a gist
+
+
+@dataclass(frozen=True)
+class Topic:
+    sameness: float  # 0 for a mixed collection, 1 where one kind of thing fills it
+    mean: Tensor  # [D]
+    meaning: Tensor  # [D, D] stretches the directions in which its nouns differ: for clothes, the cut, not the colour
+
+
+def find_topic(images: Tensor, mean: Tensor, nouns: Nouns) -> Topic:
+    """Where one kind fills the collection, each kind gets one vote. Else all the others would seem alike beside it."""
+    some = images[:: 1 + len(images) // READ]
+    scale = nouns.scale(some)
+    cosines = some @ nouns.embeddings.T
+
+    def logits(context: Tensor, sharpness: float) -> Tensor:
+        return sharpness * scale * (cosines - CONTEXT * nouns.embeddings @ context) - nouns.rarity
+
+    gists = _gists(logits(mean, 1), nouns)
+    sameness = float((STEEPNESS * (gists.mean(0).norm() - ONE_KIND)).sigmoid())
+    by_kind = F.normalize(1 / ((KIND_SHARPNESS * (gists @ gists.T - 1)).exp().sum(1) + 2), p=1, dim=0)
+    mean = mean.lerp(by_kind @ some, sameness)
+    votes = sameness * by_kind + (1 - sameness) / len(some)
+    return Topic(sameness, mean, _meaning(votes @ logits(mean, 2).softmax(1), nouns))
+
+
+def _gists(logits: Tensor, nouns: Nouns) -> Tensor:
+    """For each image, the unit direction of its likeliest nouns from the mean noun."""
+    values, rows = logits.topk(min(WORDS, logits.shape[1]))
+    directions = F.normalize(nouns.embeddings[rows] - nouns.embeddings.mean(0), dim=2)
+    return F.normalize((values.softmax(1)[:, None] @ directions)[:, 0], dim=1)
+
+
+def _meaning(use: Tensor, nouns: Nouns) -> Tensor:
+    use, rows = use.topk(min(2000, len(use)))
+    topical = nouns.embeddings[rows].T.cov(aweights=use + 1e-8, correction=0)
+    general = nouns.covariance / nouns.covariance.trace()
+    return power(general.lerp(topical / topical.trace().clamp_min(1e-30), TOPICAL), 0.3, 0.0)
