@@ -215,6 +215,8 @@ def edge_cases(bench: Bench) -> Iterator[tuple[str, Task]]:
     yield "classes with no images", webcam.with_classes(*known, "giraffe", "mug", "keyboard")
     absent = tasks(bench.data)["grocery"]["known"] + tasks(bench.data)["caltech_30"]["known"][:15]
     yield "35 classes with no images", webcam.with_classes(*known, *absent)
+    caltech = bench.task("caltech_30")
+    yield "500 classes with no images (caltech)", replace(caltech, classes=caltech.classes + _absent(bench, caltech))
     yield "100:1 (amazon)", amazon.thinned(lambda label: 100 if label == "calculator" else 1)
     for name in ("dress", "hat"):
         lopsided = clothing.thinned(lambda label, name=name: 120 if label == name else 5)
@@ -239,6 +241,14 @@ def edge_cases(bench: Bench) -> Iterator[tuple[str, Task]]:
     described = replace(clothing, classes=[Concept(name, aliases.get(name, ())) for name, _ in clothing.classes])
     yield "clothing with aliases", described
     yield "and names to reject", replace(described, reject=tuple(map(Concept, ("shorts", "skirt", "t-shirt"))))
+
+
+def _absent(bench: Bench, task: Task) -> list[Concept]:
+    """Random nouns, none of which is among any image's best three."""
+    nouns = bench.texts(task).nouns
+    seen = set((task.embeddings.float() @ nouns.embeddings.T).topk(3).indices.flatten().tolist())
+    words = [word for row, word in enumerate(nouns.words) if row not in seen and word not in task.labels]
+    return [Concept(word) for word in random.Random(0).sample(words, 500)]
 
 
 def _lone_unknowns(bench: Bench) -> Callable[[str], int]:

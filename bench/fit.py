@@ -27,7 +27,7 @@ from uota_fast.adapt.groups import find_groups
 from uota_fast.adapt.reading import read
 from uota_fast.adapt.sample import NEIGHBOURS
 from uota_fast.adapt.survey import survey
-from uota_fast.adapt.texts import describe, families
+from uota_fast.adapt.texts import Texts, describe, families
 from uota_fast.data.classes import Concept
 from uota_fast.model.clip import load_clip
 
@@ -165,6 +165,21 @@ def split(present: list[str], common: list[str], absent: list[str], chance: rand
     return known
 
 
+def padded(texts: Texts, unseen: list[int], chance: random.Random) -> Texts:
+    """With up to 600 more classes that have no images, as when a user pastes a long list of names."""
+    rows = chance.sample(unseen, round(20 * 30 ** chance.random()))
+    names, count = texts.nouns.embeddings[rows], texts.classes + len(rows)
+    return Texts(
+        count,
+        texts.concepts + [texts.nouns.words[row] for row in rows],
+        torch.cat([texts.names, names]),
+        torch.cat([texts.reworded, names]),
+        torch.arange(count),
+        texts.families + [[row] for row in rows],
+        texts.nouns,
+    )
+
+
 def examples(data: Path, drawings: Path) -> Iterator[Example]:
     clips = cache(load_clip)
     for folder, model, how, scenes in SOURCES:
@@ -172,7 +187,9 @@ def examples(data: Path, drawings: Path) -> Iterator[Example]:
         labels, chance = relabelled(paths, labels, how), random.Random(f"{folder} {model} {how}")
         names = sorted(set(labels))
         texts = describe(clips(model), [Concept(name) for name in names])
-        nouns = texts.nouns
+        nouns, padding = texts.nouns, random.Random(folder)
+        seen = set((embeddings @ nouns.embeddings.T).topk(3).indices.flatten().tolist())
+        unseen = [row for row in range(len(nouns.words)) if row not in seen]
         for _ in range(scenes):
             rows, common = scene(labels, chance)
             present, surveyed = sorted({labels[row] for row in rows}), survey(embeddings[rows], nouns, NEIGHBOURS)
@@ -180,12 +197,11 @@ def examples(data: Path, drawings: Path) -> Iterator[Example]:
             groups = find_groups(surveyed, reading, nouns)
             for _ in range(SPLITS):
                 known = sorted(split(present, common, [name for name in names if name not in present], chance))
-                truth = torch.tensor([[*known, labels[row]].index(labels[row]) for row in rows])
                 some = texts.only(torch.tensor([names.index(name) for name in known]))
-                evidence = gather(
-                    surveyed, reading, groups, replace(some, families=families(list(map(Concept, known))))
-                )
-                yield Example.of(folder, evidence, nearest, truth)
+                some = replace(some, families=families(list(map(Concept, known))))
+                some = padded(some, unseen, padding) if padding.random() < 0.08 else some
+                truth = [known.index(labels[row]) if labels[row] in known else some.classes for row in rows]
+                yield Example.of(folder, gather(surveyed, reading, groups, some), nearest, torch.tensor(truth))
 
 
 def fit(tasks: list[Example], steps: int = STEPS) -> dict[str, dict[str, list[float]]]:

@@ -75,7 +75,9 @@ def _circumstances(evidence: Evidence, belief: Tensor) -> dict[str, Tensor]:
         return torch.zeros(evidence.concepts).index_add_(0, candidates.flatten(), values.flatten())
 
     sizes = totals(named)
-    logs, present = sizes.log1p(), sizes / (sizes + 1) + 1e-6
+    # A class is present if some image is sure of it. Scraps of belief in many absent ones must not add up.
+    surest = torch.zeros_like(sizes).scatter_reduce_(0, candidates.flatten(), named.flatten(), "amax")
+    logs, present = sizes.log1p(), surest**2 * sizes / (sizes + 1) + 1e-6
     # The usual size is the one that most classes share, so that a class which dominates does not move it.
     peers = present * ((-0.5 * ((logs[:, None] - logs) / SIZE_TOLERANCE) ** 2).exp() @ present)
     usual, themselves = peers @ logs / peers.sum(), present.square().sum()
