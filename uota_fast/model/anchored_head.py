@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from uota_fast.model.head import CLIP_SCALE, HeadAdapter
 from uota_fast.model.verdict import UNKNOWN, Verdict
 
-# Training on its own anchors makes the head sure even of its mistakes. This changes confidences, never labels.
+# Training on its own anchors makes the head too sure. This changes confidences, never labels.
 SOFTENING = 3.0
 
 
