@@ -222,6 +222,7 @@ def edge_cases(bench: Bench) -> Iterator[tuple[str, Task]]:
         lopsided = clothing.thinned(lambda label, name=name: 120 if label == name else 5)
         yield f"24:1 (clothing, {name})", lopsided
         yield "and shorts to reject", replace(lopsided, reject=(Concept("shorts"),))
+        yield f"120:1 (clothing, {name})", clothing.thinned(lambda label, name=name: 120 if label == name else 1)
     crowd = torch.cat([few.embeddings, grown(chairs, 2000)])
     yield "100:1, 2,000 blended chairs", replace(few, embeddings=crowd, labels=few.labels + ["desk_chair"] * 2000)
     copies = webcam.take(list(range(len(webcam.labels))) * 10)
