@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bench import prototype
-from bench.devdata import embedded, tasks
+from bench.devdata import embedded, tasks, unseen_nouns
 from uota_fast.adapt.anchored import STEPS, Texts, describe, discover, fit_head, take_sample
-from uota_fast.adapt.belief import Weights
+from uota_fast.adapt.belief import Round
 from uota_fast.data.classes import Concept
 from uota_fast.evaluate.metrics import score
 from uota_fast.model.clip import load_clip
@@ -31,6 +31,7 @@ from uota_fast.model.verdict import UNKNOWN
 OFFICE = ("amazon", "webcam", "dslr")
 OFFICE_TARGETS = {"ViT-B-32": 96, "ViT-B-16": 96.5, "ViT-L-14": 98}
 TEN_TASK_TARGET, SPLIT_LEAD_TARGET, UNSEEN_LOSS_TARGET = 91, 6, 2
+PARTS = ("tasks", "splits", "lopsided", "edges")
 FRESH_SPLITS = range(9000, 9020)  # no constant was chosen on these seeds
 
 
@@ -51,9 +52,9 @@ class Task:
     def take(self, rows: list[int]) -> "Task":
         return replace(self, embeddings=self.embeddings[rows], labels=[self.labels[row] for row in rows])
 
-    def thinned(self, most: Callable[[str], int]) -> "Task":
+    def thinned(self, most: Callable[[str], int], seed: int = 0) -> "Task":
         """At most `most(label)` images of each label, drawn at random."""
-        order = random.Random(0).sample(range(len(self.labels)), len(self.labels))
+        order = random.Random(seed).sample(range(len(self.labels)), len(self.labels))
         by_label = {label: [row for row in order if self.labels[row] == label] for label in sorted(set(self.labels))}
         return self.take([row for label, rows in by_label.items() for row in rows[: most(label)]])
 
@@ -85,8 +86,8 @@ class Bench:
 
     def train(self, task: Task, seed: int = 0) -> nn.Module:
         texts = self.texts(task)
-        weights = Weights(**self.held_out[task.folder]) if self.held_out else None
-        found = discover(take_sample(task.embeddings, texts, seed), texts, weights)
+        rounds = [Round(**rows) for rows in self.held_out[task.folder]] if self.held_out else ()
+        found = discover(take_sample(task.embeddings, texts, seed), texts, rounds)
         return fit_head(task.embeddings, texts, found, seed=seed, steps=task.steps, backend="native")[0]
 
     def otsu(self, task: Task) -> float:
@@ -149,12 +150,10 @@ def run_tasks(bench: Bench, names: list[str], seeds: int) -> None:
     bench.check("mean change on unseen images", -mean(losses), -UNSEEN_LOSS_TARGET)
 
 
-def random_split(bench: Bench, seed: int) -> tuple[str, Task]:
+def random_split(everything: Task, seed: int) -> Task:
     """A fifth to four fifths of a collection's classes are known, and the rest unknown."""
-    folder = (f"office31/{OFFICE[seed // 4 % 3]}", "caltech101", "clothing", "grocery")[seed % 4]
-    everything, chance = bench.collection(folder), random.Random(seed)
-    names = sorted(set(everything.labels))
-    return folder, everything.with_classes(*chance.sample(names, round(len(names) * chance.uniform(0.2, 0.8))))
+    names, chance = sorted(set(everything.labels)), random.Random(seed)
+    return everything.with_classes(*chance.sample(names, round(len(names) * chance.uniform(0.2, 0.8))))
 
 
 @cache
@@ -169,13 +168,31 @@ def run_splits(bench: Bench) -> None:
     print(f"{'collection':16} {'classes':>7} {'default':>7} {'prototype':>9} {'Otsu':>5}")
     rows = []
     for seed in FRESH_SPLITS:
-        folder, task = random_split(bench, seed)
+        folder = (f"office31/{OFFICE[seed // 4 % 3]}", "caltech101", "clothing", "grocery")[seed % 4]
+        task = random_split(bench.collection(folder), seed)
         simple = prototype.assign(task.embeddings.float(), bench.texts(task).names, prototype_nouns(bench))
         rows.append((judged(bench.train(task), task), task.score(simple), bench.otsu(task)))
         print(f"{folder:16} {len(task.classes):7}", "{:7.1f} {:9.1f} {:5.1f}".format(*rows[-1]), flush=True)
     print(f"{'mean':24}", "{:7.1f} {:9.1f} {:5.1f}".format(*map(mean, zip(*rows, strict=True))))
     bench.check("lead over the prototype", mean(row[0] - row[1] for row in rows), SPLIT_LEAD_TARGET)
     bench.check("least lead over Otsu on a split", min(row[0] - row[2] for row in rows), 0)
+
+
+def run_lopsided(bench: Bench) -> None:
+    """Fresh splits in which one class has a hundred images, or all that there are, and every other has one."""
+    print(f"{'collection':16} {'large class':16} {'default':>7} {'Otsu':>5} {'kept':>5}")
+    for folder in ("office31/amazon", "clothing"):
+        rows = []
+        for seed in FRESH_SPLITS:
+            task = random_split(bench.collection(folder), seed)
+            large = random.Random(seed).choice(task.classes).name
+            task = task.thinned(lambda label, large=large: 100 if label == large else 1, seed)
+            head, own = bench.train(task), [row for row, label in enumerate(task.labels) if label == large]
+            rows.append((judged(head, task), bench.otsu(task), judged(head, task.take(own))))
+            print(f"{folder:16} {large:16}", "{:7.1f} {:5.1f} {:5.1f}".format(*rows[-1]), flush=True)
+        print(f"{'mean':33}", "{:7.1f} {:5.1f} {:5.1f}".format(*map(mean, zip(*rows, strict=True))))
+        bench.check(f"lead over Otsu at 100:1, {folder}", mean(row[0] - row[1] for row in rows), 0)
+        bench.check(f"least lead over Otsu at 100:1, {folder}", min(row[0] - row[1] for row in rows), 0)
 
 
 def jittered(embeddings: Tensor, generator: torch.Generator, cosine: float = 0.99) -> Tensor:
@@ -245,10 +262,9 @@ def edge_cases(bench: Bench) -> Iterator[tuple[str, Task]]:
 
 
 def _absent(bench: Bench, task: Task) -> list[Concept]:
-    """Random nouns, none of which is among any image's best three."""
     nouns = bench.texts(task).nouns
-    seen = set((task.embeddings.float() @ nouns.embeddings.T).topk(3).indices.flatten().tolist())
-    words = [word for row, word in enumerate(nouns.words) if row not in seen and word not in task.labels]
+    words = [nouns.words[row] for row in unseen_nouns(task.embeddings, nouns.embeddings)]
+    words = [word for word in words if word not in task.labels]
     return [Concept(word) for word in random.Random(0).sample(words, 500)]
 
 
@@ -269,7 +285,7 @@ def run_edges(bench: Bench) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("parts", nargs="*", default=["tasks", "splits", "edges"], help="tasks, splits or edges")
+    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
     parser.add_argument("--model", default="ViT-B-32")
     parser.add_argument("--tasks", nargs="+", help="the names of some tasks (default: all)")
     parser.add_argument("--seeds", type=int, default=3)
@@ -279,6 +295,7 @@ def main() -> None:
     parts = {
         "tasks": lambda: run_tasks(bench, options.tasks or list(tasks(options.data)), options.seeds),
         "splits": lambda: run_splits(bench),
+        "lopsided": lambda: run_lopsided(bench),
         "edges": lambda: run_edges(bench),
     }
     for part in options.parts:

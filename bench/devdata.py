@@ -32,3 +32,9 @@ def embedded(data: Path, folder: str, model: str) -> tuple[list[str], list[str],
     with safe_open(file, "pt") as opened:
         paths = json.loads(opened.metadata()["paths"])
         return paths, [path.partition("/")[0] for path in paths], opened.get_tensor("embeddings")
+
+
+def unseen_nouns(images: Tensor, nouns: Tensor) -> list[int]:
+    """The rows of `nouns` that are among no image's best three, to serve as classes with no images."""
+    seen = set((images.float() @ nouns.T).topk(3).indices.flatten().tolist())
+    return [row for row in range(len(nouns)) if row not in seen]

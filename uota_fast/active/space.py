@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uota_fast.adapt.survey import smooth
+
 NEIGHBOURS = 10
 DIFFUSION = 0.9  # the share of its neighbours in a smoothed image
 ROUNDS = 10
@@ -27,10 +29,7 @@ def neighbour_graph(features: Tensor) -> Tensor:
 
 def smoothed(features: Tensor) -> Tensor:
     """Unit features diffused over their neighbour graph, so that the views of one thing draw together."""
-    graph, result = neighbour_graph(features), features
-    for _ in range(ROUNDS):
-        result = DIFFUSION * (graph @ result) + (1 - DIFFUSION) * features
-    return F.normalize(result, dim=1)
+    return F.normalize(smooth(neighbour_graph(features), features, (ROUNDS, DIFFUSION)), dim=1)
 
 
 def whitening(features: Tensor, width: int | None = None) -> Tensor:
