@@ -6,6 +6,7 @@ from uota_fast.adapt import peers
 from uota_fast.adapt.cores import Cores
 from uota_fast.adapt.evidence import _divide
 from uota_fast.adapt.peers import Likeness
+from uota_fast.adapt.survey import smooth
 
 
 def randn(*shape, seed=0):
@@ -43,3 +44,9 @@ def test_a_core_is_the_most_typical_images_and_more_of_a_large_class():
     assert not seeds[200:, 0].any() and not seeds[:200, 1].any()
     torch.testing.assert_close(cores.centres(features), seeds.T @ features)
     torch.testing.assert_close(cores.own(typicality), (seeds * typicality).sum(0))
+
+
+def test_smoothing_repeats_the_product_with_the_links():
+    links, values = randn(30, 30).relu().square() / 15, randn(4, 30, seed=1).T
+    expected = 0.7 * links @ (0.7 * links @ values + 0.3 * values) + 0.3 * values
+    torch.testing.assert_close(smooth(links.to_sparse(), values, (2, 0.7)), expected)

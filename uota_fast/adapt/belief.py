@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from uota_fast.adapt.evidence import MANY_CONCEPTS, Evidence
+from uota_fast.adapt.survey import smooth
 
+NEAREST = (1, 0.9)  # one round of smoothing
 SIZE_TOLERANCE = 0.3  # classes whose log sizes are this close count as one size
 
 Rows = Mapping[str, Sequence[float]]
@@ -80,7 +82,7 @@ def _columns(evidence: Evidence) -> Tensor:
 def _votes(evidence: Evidence, belief: Tensor) -> dict[str, Tensor]:
     belief, columns, votes = _by_concept(evidence, belief), _columns(evidence), {}
     means = evidence.peers.averages(belief, columns)
-    means["nearest"] = (evidence.peers.links @ belief).lerp(belief, 0.1).gather(1, columns)
+    means["nearest"] = smooth(evidence.peers.links, belief, NEAREST).gather(1, columns)
     for voter, mean in means.items():
         votes[f"{voter}, for"], votes[f"{voter}, against"] = ((mean + 0.02).log() / 2 + 1).tensor_split([-1], dim=1)
     return votes
