@@ -21,7 +21,7 @@ from torch.nn import functional as F
 from bench import prototype
 from bench.devdata import embedded, tasks, unseen_nouns
 from uota_fast.adapt.anchored import STEPS, Texts, describe, discover, fit_head, take_sample
-from uota_fast.adapt.belief import Round
+from uota_fast.adapt.belief import Weights
 from uota_fast.data.classes import Concept
 from uota_fast.evaluate.metrics import score
 from uota_fast.model.clip import load_clip
@@ -86,8 +86,8 @@ class Bench:
 
     def train(self, task: Task, seed: int = 0) -> nn.Module:
         texts = self.texts(task)
-        rounds = [Round(**rows) for rows in self.held_out[task.folder]] if self.held_out else ()
-        found = discover(take_sample(task.embeddings, texts, seed), texts, rounds)
+        weights = Weights(**self.held_out[task.folder]) if self.held_out else None
+        found = discover(take_sample(task.embeddings, texts, seed), texts, weights)
         return fit_head(task.embeddings, texts, found, seed=seed, steps=task.steps, backend="native")[0]
 
     def otsu(self, task: Task) -> float:

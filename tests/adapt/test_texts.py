@@ -69,8 +69,3 @@ def test_nouns_are_embedded_once_and_again_if_the_cache_is_damaged(clip, monkeyp
         if damage:
             next((tmp_path / "nouns").iterdir()).write_bytes(b"cut short")
     assert sizes == [5, len(vocabulary().words), 5, 5, len(vocabulary().words)]
-
-
-def test_a_familiar_noun_is_less_of_a_surprise_however_many_tokens_it_has():
-    surprise = dict(zip(vocabulary().words, vocabulary().surprises, strict=True))
-    assert surprise["dog"] < surprise["trash can"] < surprise["hospice"] < surprise["greengage"]

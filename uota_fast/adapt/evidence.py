@@ -3,154 +3,133 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from uota_fast.adapt.cores import Cores, below_best
+from uota_fast.adapt.groups import Groups
 from uota_fast.adapt.mixture import trust
-from uota_fast.adapt.peers import Peers
-from uota_fast.adapt.reading import in_family
-from uota_fast.adapt.study import Study
-from uota_fast.adapt.survey import FAR
-from uota_fast.adapt.texts import Texts
+from uota_fast.adapt.reading import Reading, in_family
+from uota_fast.adapt.survey import FAR, Survey
+from uota_fast.adapt.texts import SPREAD, Texts
+from uota_fast.adapt.topic import CONTEXT
 
 CANDIDATES = 3  # concepts that an image may be given
+CORE, CORE_SHARE = 10, 0.15  # images that stand for a concept: so many, or this share of a large one
+TYPICAL = 8.0  # an image this close to a concept's best in typicality counts towards its size
 ALIAS_MARGIN = 4.0  # a noun that comes this close to a name on the name's own core is partly another word for it
 SHARPNESS = 10.0  # turns cosines of looks into logits
 MANY_CONCEPTS, MANY_IMAGES = 100, 1200  # the weights were fitted on little more, so counts level off here
-
-# These are also averaged over the image's peers and over the concept's core.
-SHARED = ("lead", "family lead", "name, below its best", "fair lead", "choice with looks", "looks", "own nouns")
-
-# Names, and values of about unit size that broadcast to [n, concepts]. They come one at a time, as each may hold
-# millions of numbers until the candidates are picked from it.
-Clues = Iterator[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class Evidence:
     concepts: int
     candidates: Tensor  # [n, CANDIDATES]
-    clues: dict[str, Tensor]  # [n, CANDIDATES] each
+    clues: dict[str, Tensor]  # [n, CANDIDATES] each, of about unit size
     gates: Tensor  # [n, 1, 3] a constant, how alone the image is, and how large the collection
-    peers: Peers
+    links: Tensor
+    groups: Groups
 
 
-def gather(study: Study, texts: Texts) -> Evidence:
-    view, family = study.views.smoothed, in_family(study.reading, texts)
-    named = view.named(texts)
-    standing = below_best(named)
-    cores = Cores.of(sum(view.leads(named, family), standing + (named + standing).log_softmax(1)))
-    choice = named + (standing + SHARPNESS * cores.cosines(study.looks)) / 2
+def gather(survey: Survey, reading: Reading, groups: Groups, texts: Texts) -> Evidence:
+    named, family = texts.similarity(reading.images), in_family(reading, texts)
+    lead = named - reading.logits.logsumexp(1, keepdim=True)
+    family_lead = _family_lead(named, reading.logits, family)
+    # Some names score high on everything, so each is also measured against its own best images.
+    below_best = _below_best(named)
+    cores = _cores(lead + family_lead + below_best + (named + below_best).log_softmax(1))
+    looks = F.normalize(survey.smooth(survey.features), dim=1)
+    likeness = SHARPNESS * looks @ F.normalize(cores @ looks, dim=1).T
+    choice = named + (below_best + likeness) / 2
     candidates = choice.topk(min(CANDIDATES, len(texts.concepts))).indices
 
-    clues = {}
-    for name, clue in chain(
-        [("choice with looks", choice.log_softmax(1) / 3)],
-        _in_each_view(study, texts, family),
-        _of_names(study, texts, named),
-        _of_nouns(study, texts, named, family, cores),
-        _of_looks(study, cores),
-        _of_images(study, texts),
-    ):
-        clues[name] = clue.expand_as(named).gather(1, candidates)
-        if name in SHARED:
-            bounded = clue.clamp(-4, 4)
-            clues[f"{name}: core"] = cores.own(bounded)[candidates]
-            clues |= {f"{name}: {peers}": mean for peers, mean in study.peers.averages(bounded, candidates).items()}
+    def clues() -> Iterator[tuple[str, Tensor]]:
+        """One at a time, as each may hold millions of numbers until the candidates are picked from it."""
+        yield "family lead", family_lead / 3
+        yield "family lead, below its best", _below_best(family_lead) / 3
+        usual = named.gather(1, candidates[:, :1])
+        yield "name, against the usual", (named - usual.mean()) / (usual.std(correction=0) + 0.5)
+        yield "fair lead", _fair_lead(named, reading.logits, family, cores) / 3
+        yield "choice", choice.log_softmax(1) / 3
+        yield "likeness", likeness.log_softmax(1) / 2
+        yield from _second_opinions(survey, reading, texts, named, family)
+        reach = survey.smooth(cores.T.contiguous(), FAR)
+        reach = (reach / (cores.T * reach).sum(0) + 1e-3).log() / 2 + 1.5
+        yield "reach", reach
+        yield "reach of the group", groups.pool(reach)
+        yield "core's lead", (cores.T * lead).sum(0) / 3
+        yield "vagueness", torch.special.entr(reading.logits.softmax(1)).sum(1, keepdim=True) - 2.5
+        yield "density", 5 * (survey.density - survey.density.median())[:, None]
+        yield "many images", torch.tensor(trust(len(named)))
+        yield "many concepts", torch.tensor(math.log(min(len(texts.concepts), MANY_CONCEPTS)) - 2)
 
-    alone, large = 2 * study.peers.groups.loneliness() - 0.5, 2 * math.tanh(len(named) / MANY_IMAGES) - 0.8
+    picked = {name: clue.expand_as(named).gather(1, candidates).asinh() for name, clue in clues()}
+    alone, large = groups.loneliness(), math.tanh(len(named) / MANY_IMAGES)
     gates = torch.stack([torch.ones_like(alone), alone, torch.full_like(alone, large)], dim=1)[:, None]
-    return Evidence(
-        named.shape[1], candidates, {name: clue.asinh() for name, clue in clues.items()}, gates, study.peers
-    )
+    return Evidence(len(texts.concepts), candidates, picked, gates, survey.links, groups)
 
 
-def _in_each_view(study: Study, texts: Texts, family: Tensor) -> Clues:
-    views, family_leads = study.views, {}
-    for suffix, view in (
-        ("", views.smoothed),
-        (", unsmoothed", views.unsmoothed),
-        (", whole", views.whole),
-        (", centred", views.centred),
-        (", whitened", views.whitened),
-    ):
-        named = view.named(texts)
-        lead, family_leads[suffix] = view.leads(named, family)
-        yield f"name{suffix}", (named - view.images @ view.place(texts.nouns.mean[None]).T) / 3 - 3
-        yield f"name, below its best{suffix}", below_best(named) / 3
-        yield f"choice{suffix}", named.log_softmax(1) / 3
-        yield f"lead{suffix}", lead / 3
-        yield f"family lead{suffix}", family_leads[suffix] / 3
-        yield f"family lead, below its best{suffix}", below_best(family_leads[suffix]) / 3
+def _second_opinions(
+    survey: Survey, reading: Reading, texts: Texts, named: Tensor, family: Tensor
+) -> Iterator[tuple[str, Tensor]]:
+    """The images and the texts compared in other ways, whose errors differ."""
+    nouns, rarity = texts.nouns.embeddings[reading.nouns], texts.nouns.rarity[reading.nouns]
+
+    def family_lead(images: Tensor, names: Tensor = texts.names, rivals: Tensor = nouns) -> Tensor:
+        return _family_lead(texts.similarity(images, names), images @ rivals.T - rarity, family)
+
+    def levelled(images: Tensor, vocabulary: Tensor) -> Tensor:
+        """Scaled to the reading's spread of logits."""
+        return images * (SPREAD / (images @ vocabulary.T).std(1).median().clamp_min(1e-6))
+
+    mean, some = reading.scale * survey.mean, texts.nouns.embeddings[::10]
+    whole = reading.images + CONTEXT * mean
+    yield "family lead, unsmoothed", family_lead(reading.scale * survey.images - CONTEXT * mean) / 3
+
+    reworded = texts.similarity(reading.images, texts.reworded) - named
+    yield "reworded", reworded - reworded.mean(0)
+
+    centre = reading.logits.softmax(1).mean(0) @ nouns
+    names, rivals, others = (F.normalize(rows - centre, dim=1) for rows in (texts.names, nouns, some))
+    centred = family_lead(levelled(whole - mean, others), names, rivals) / 3
+    yield "family lead, centred", centred
 
     # Where a class fills the collection, taking the mean away takes the class away.
-    of_the_mean = views.mean.leads(views.mean.named(texts), family)[1]
-    lost = (family_leads[", whole"] / 3).asinh() - (family_leads[", centred"] / 3).asinh()
-    yield "lead on the mean", of_the_mean / 3 + 1
-    yield "share of the mean", 3 * of_the_mean.exp()
-    yield "lost to the mean", study.survey.sameness * (3 * of_the_mean.exp()).asinh() * lost
+    fills = survey.sameness * (3 * family_lead(mean[None]).exp()).asinh()
+    yield "lost to the mean", fills * ((family_lead(whole) / 3).asinh() - centred.asinh())
+
+    centre, whitening = texts.nouns.embeddings.mean(0), texts.nouns.whitening
+    names, others = (F.normalize((rows - centre) @ whitening, dim=1) for rows in (texts.names, some))
+    whitened = texts.similarity(levelled((whole - 0.6 * mean) @ whitening, others), names)
+    yield "name, whitened", whitened / 3 - 3
+    yield "choice, whitened", whitened.log_softmax(1) / 3
 
 
-def _of_names(study: Study, texts: Texts, named: Tensor) -> Clues:
-    best = named.amax(1)
-    yield "name, against the usual", (named - best.mean()) / (best.std(correction=0) + 0.5)
-    yield "lead, below its best", below_best(named - study.views.smoothed.total) / 3
-    reworded = texts.similarity(study.reading.images, texts.reworded) - named
-    yield "reworded", reworded - reworded.mean(0)
-    yield "name and gist", 5 * study.gists @ F.normalize(texts.prototypes() - texts.nouns.mean, dim=1).T - 2
-    plain = study.reading.scale * texts.similarity(study.survey.images)
-    if len(texts.concepts) > 1:
-        plain = plain - plain.mean(1, keepdim=True)
-    yield "above the divide", (plain - _divide(plain.amax(1))) / 2
+def _pooled(logits: Tensor, weights: Tensor) -> Tensor:
+    """[n, concepts]: the log of the share of each image's nouns that each row of `weights` holds."""
+    return (logits.log_softmax(1).clamp_min_(-40).exp_() @ weights.T + 1e-12).log()
 
 
-def _of_nouns(study: Study, texts: Texts, named: Tensor, family: Tensor, cores: Cores) -> Clues:
-    view, images = study.views.smoothed, study.reading.images
-    lead_on_core = cores.centres(study.reading.logits) - cores.own(named)[:, None]
+def _family_lead(named: Tensor, logits: Tensor, family: Tensor) -> Tensor:
+    return torch.logaddexp(named - logits.logsumexp(1, keepdim=True), _pooled(logits, family.float()))
+
+
+def _fair_lead(named: Tensor, logits: Tensor, family: Tensor, cores: Tensor) -> Tensor:
+    lead_on_core = cores @ logits - (cores * named.T).sum(1, keepdim=True)
     rivalry = (-(lead_on_core + ALIAS_MARGIN).clamp_min(0)).exp() * ~family
-    yield "fair lead", (named - view.total - (view.expected(rivalry.T) + 1e-12).log()) / 3
-
-    # The log odds by which an image's nouns fit it better than the core, and the core's fit the core better.
-    said, totals = study.said, view.total - cores.centres(view.total).T
-    core_images, core_said = cores.centres(images), cores.centres(said)
-    yield "own nouns", ((said * images).sum(1, keepdim=True) - said @ core_images.T - totals) / 2 - 1
-    yield "core's nouns", ((core_said * core_images).sum(1) - images @ core_said.T + totals) / 2 - 1
-    yield "gist", 4 * cores.cosines(F.normalize(study.gists, dim=1)) - 2.4
+    return named - logits.logsumexp(1, keepdim=True) - _pooled(logits, rivalry)
 
 
-def _of_looks(study: Study, cores: Cores) -> Clues:
-    survey, centres = study.survey, F.normalize(cores.centres(study.looks), dim=1)
-    cosines = study.looks @ centres.T
-    yield "looks", 4 * cosines - 2
-    yield "looks, against the core's", 4 * (cosines - cores.own(cosines))
-    yield "looks, unsmoothed", 4 * survey.features @ centres.T - 2
-    yield "choice by looks", (SHARPNESS * cosines).log_softmax(1) / 2
-    yield "nearest other core", 4 * (centres @ centres.T).fill_diagonal_(-0.2).amax(1) - 1
-    plain = 8 * cores.cosines(F.normalize(survey.images - survey.mean / 2, dim=1)) - 5
-    yield "looks, without the metric", plain
-    yield "looks, without the metric: core", cores.own(plain)
-    reach = survey.smooth(cores.seeds(len(cosines)), FAR)
-    yield "reach", (reach / cores.own(reach) + 1e-3).log() / 2 + 1.5
+def _below_best(values: Tensor) -> Tensor:
+    return values - values.topk(min(5, len(values)), dim=0).values.mean(0)
 
 
-def _of_images(study: Study, texts: Texts) -> Clues:
-    survey, view, size = study.survey, study.views.smoothed, len(study.looks)
-    yield "vagueness", torch.special.entr(view.shares).sum(1, keepdim=True) - 2.5
-    yield "rarity", view.expected(texts.nouns.rarity[study.reading.nouns, None]) - 1
-    yield "density", 5 * (survey.density - survey.density.median())[:, None]
-    yield "like its neighbours", 4 * (survey.features * study.looks).sum(1, keepdim=True) - 3
-    yield "crowd", 3 / (study.peers.by_gist.own * size)
-    yield "sameness", torch.tensor(survey.sameness)
-    yield "many images", torch.tensor(trust(size))
-    yield "many concepts", torch.tensor(math.log(min(len(texts.concepts), MANY_CONCEPTS)) - 2)
-
-
-def _divide(values: Tensor) -> Tensor:
-    """Otsu's threshold: the largest of the low values, where low and high ones are furthest apart."""
-    values, low = values.sort().values, torch.arange(1, len(values) + 1)
-    excess = (values - values.mean()).cumsum(0)
-    return values[(excess.square() / (low * (len(values) - low)).clamp_min(1)).argmax()]
+def _cores(typicality: Tensor) -> Tensor:
+    """[concepts, n] weights on each concept's most typical images. They fall off, as it may have only one."""
+    typical = (_below_best(typicality) > -TYPICAL) & (typicality == typicality.amax(1, keepdim=True))
+    sizes = (CORE_SHARE * typical.sum(0)).long().clamp(CORE).clamp_max(len(typicality))
+    values, rows = typicality.topk(int(sizes.max()), dim=0)
+    values = values.masked_fill(torch.arange(len(values))[:, None] >= sizes, -torch.inf)
+    return torch.zeros_like(typicality).scatter_(0, rows, (values / 3).softmax(0)).T

@@ -18,7 +18,8 @@ from uota_fast.model.clip import Clip
 from uota_fast.model.text import PAPER_PROMPT, embed_texts, spoken
 from uota_fast.storage import atomic, cache_dir
 
-_RARITY, _USUAL_SURPRISE, _SURPRISES = 0.45, 10, (8, 24)  # logits for each nat of a noun's surprise, within bounds
+_TOKEN_RARITY = 1.5
+_WORD_RARITY = 1.0
 SPREAD = 2.8  # the deviation of an image's logits over the nouns, as ViT-B/32 has it at scale 100
 _REWORDINGS = ("a picture of a {}.", "a photo of the small {}.", "a photo of many {}.", "itap of a {}.")
 
@@ -28,10 +29,6 @@ class Nouns:
     words: list[str]
     embeddings: Tensor  # [V, D]
     rarity: Tensor  # [V] logits. CLIP ignores how rare a word is, so among thousands some odd one always wins.
-
-    @cached_property
-    def mean(self) -> Tensor:
-        return self.embeddings.mean(0)
 
     @cached_property
     def covariance(self) -> Tensor:
@@ -121,5 +118,6 @@ def _nouns(clip: Clip, device: str | torch.device) -> Nouns:
         embeddings = embed_texts(clip, prompts, device, "Embedding nouns (once for this model)").half()
         with atomic(file) as temporary:
             save_file({"nouns": embeddings}, temporary)
-    surprises = torch.tensor(vocabulary().surprises).clamp(*_SURPRISES)
-    return Nouns(words, embeddings.float(), _RARITY * (surprises - _USUAL_SURPRISE))
+    extra_tokens = torch.tensor(vocabulary().tokens) - 1
+    extra_words = torch.tensor([word.count(" ") + word.count("-") for word in words])
+    return Nouns(words, embeddings.float(), _TOKEN_RARITY * extra_tokens + _WORD_RARITY * extra_words)

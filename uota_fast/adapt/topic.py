@@ -43,7 +43,7 @@ def find_topic(images: Tensor, mean: Tensor, nouns: Nouns) -> Topic:
 def _gists(logits: Tensor, nouns: Nouns) -> Tensor:
     """For each image, the unit direction of its likeliest nouns from the mean noun."""
     values, rows = logits.topk(min(WORDS, logits.shape[1]))
-    directions = F.normalize(nouns.embeddings[rows] - nouns.mean, dim=2)
+    directions = F.normalize(nouns.embeddings[rows] - nouns.embeddings.mean(0), dim=2)
     return F.normalize((values.softmax(1)[:, None] @ directions)[:, 0], dim=1)
 
 

@@ -13,21 +13,21 @@ class Vocabulary:
 
     def __init__(self, table: str) -> None:
         rows: dict[str, int] = {}
-        surprises: dict[str, int] = {}
+        lengths: dict[str, int] = {}
         self._words_of: list[list[int]] = []
         self._children: dict[int, list[int]] = defaultdict(list)
         self._meanings: dict[str, list[int]] = defaultdict(list)
         for meaning, line in enumerate(table.splitlines()):
             parents, embedded, others = line.split("\t")
             entries = [entry.partition("=") for entry in embedded.split(",") if entry]
-            surprises.update({word: int(nats) for word, _, nats in entries})
+            lengths.update({word: int(length) for word, _, length in entries})
             self._words_of.append([rows.setdefault(word, len(rows)) for word, _, _ in entries])
             for back in parents.split():
                 self._children[meaning - int(back)].append(meaning)
             for name in filter(None, [word for word, _, _ in entries] + others.split(",")):
                 self._meanings[_squeezed(name)].append(meaning)
         self.words = list(rows)
-        self.surprises = [surprises[word] for word in rows]
+        self.tokens = [lengths[word] for word in rows]
         self._holding: dict[str, set[int]] = defaultdict(set)
         for word, row in rows.items():
             for stem in _stems(word):
