@@ -21,7 +21,7 @@ from torch.nn import functional as F
 from bench import prototype
 from bench.devdata import embedded, tasks, unseen_nouns
 from uota_fast.adapt.anchored import STEPS, Texts, describe, discover, fit_head, take_sample
-from uota_fast.adapt.belief import Weights
+from uota_fast.adapt.belief import Round
 from uota_fast.data.classes import Concept
 from uota_fast.evaluate.metrics import score
 from uota_fast.model.clip import load_clip
@@ -86,8 +86,8 @@ class Bench:
 
     def train(self, task: Task, seed: int = 0) -> nn.Module:
         texts = self.texts(task)
-        weights = Weights(**self.held_out[task.folder]) if self.held_out else None
-        found = discover(take_sample(task.embeddings, texts, seed), texts, weights)
+        rounds = [Round(**rows) for rows in self.held_out[task.folder]] if self.held_out else ()
+        found = discover(take_sample(task.embeddings, texts, seed), texts, rounds)
         return fit_head(task.embeddings, texts, found, seed=seed, steps=task.steps, backend="native")[0]
 
     def otsu(self, task: Task) -> float:
@@ -179,18 +179,22 @@ def run_splits(bench: Bench) -> None:
 
 
 def run_lopsided(bench: Bench) -> None:
-    """Fresh splits in which one class has a hundred images, or all that there are, and every other has one."""
-    print(f"{'collection':16} {'large class':16} {'default':>7} {'Otsu':>5} {'kept':>5}")
+    """Fresh splits in which one class has a hundred images, or all that there are, and every other has one.
+
+    "Kept" is the large class's accuracy, and "evenly" that on the same images where no class was thinned.
+    """
+    print(f"{'collection':16} {'large class':16} {'default':>7} {'Otsu':>5} {'kept':>5} {'evenly':>6}")
+    line = "{:7.1f} {:5.1f} {:5.1f} {:6.1f}"
     for folder in ("office31/amazon", "clothing"):
         rows = []
         for seed in FRESH_SPLITS:
-            task = random_split(bench.collection(folder), seed)
-            large = random.Random(seed).choice(task.classes).name
-            task = task.thinned(lambda label, large=large: 100 if label == large else 1, seed)
-            head, own = bench.train(task), [row for row, label in enumerate(task.labels) if label == large]
-            rows.append((judged(head, task), bench.otsu(task), judged(head, task.take(own))))
-            print(f"{folder:16} {large:16}", "{:7.1f} {:5.1f} {:5.1f}".format(*rows[-1]), flush=True)
-        print(f"{'mean':33}", "{:7.1f} {:5.1f} {:5.1f}".format(*map(mean, zip(*rows, strict=True))))
+            even = random_split(bench.collection(folder), seed)
+            large = random.Random(seed).choice(even.classes).name
+            task = even.thinned(lambda label, large=large: 100 if label == large else 1, seed)
+            head, own = bench.train(task), task.take([row for row, label in enumerate(task.labels) if label == large])
+            rows.append((judged(head, task), bench.otsu(task), judged(head, own), judged(bench.train(even), own)))
+            print(f"{folder:16} {large:16}", line.format(*rows[-1]), flush=True)
+        print(f"{'mean':33}", line.format(*map(mean, zip(*rows, strict=True))))
         bench.check(f"lead over Otsu at 100:1, {folder}", mean(row[0] - row[1] for row in rows), 0)
         bench.check(f"least lead over Otsu at 100:1, {folder}", min(row[0] - row[1] for row in rows), 0)
 

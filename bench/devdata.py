@@ -17,7 +17,7 @@ def tasks(data: Path) -> dict[str, dict]:
 
 
 def embedded(data: Path, folder: str, model: str) -> tuple[list[str], list[str], Tensor]:
-    """The paths, labels and fp32 embeddings of one collection. $UOTA_BENCH_EMBEDDINGS says where they are kept."""
+    """The paths, labels and embeddings of one collection. $UOTA_BENCH_EMBEDDINGS says where they are kept."""
     store = Path(os.environ.get("UOTA_BENCH_EMBEDDINGS") or cache_dir() / "bench")
     file = store / model / f"{Path(folder).name}.safetensors"
     if not file.exists():
@@ -25,7 +25,7 @@ def embedded(data: Path, folder: str, model: str) -> tuple[list[str], list[str],
         from uota_fast.data.sources import open_images
         from uota_fast.model.embed import embed_images
 
-        tower = frozen_tower(model, precision="fp32")
+        tower = frozen_tower(model)
         paths, embeddings, _ = embed_images(open_images(Path(data) / folder), tower)
         with atomic(file) as temporary:
             save_file({"embeddings": embeddings.float()}, temporary, {"paths": json.dumps(paths)})

@@ -1,243 +1,158 @@
 """Fit uota_fast/adapt/weights.json: python -m bench.fit DATA DRAWINGS [--held-out FILE]
 
-The weights maximise a smooth HOS over random tasks cut from labelled collections. DRAWINGS is what bench/drawings.py
-writes. With --held-out, FILE gets weights for each folder instead, fitted without it or its relatives;
-`bench.accuracy --held-out FILE` then shows what to expect of a new collection.
+The weights maximise a smooth, balanced accuracy over the random tasks of bench/scenes.py, one round after another.
+DRAWINGS is what bench/drawings.py writes. With --held-out, FILE also gets weights for each folder, fitted without it
+or its relatives; `bench.accuracy --held-out FILE` then shows what to expect of a new collection.
 """
 
 import argparse
 import json
-import random
 import re
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from bench.devdata import embedded, unseen_nouns
+from bench.scenes import RELATED, Task, random_tasks
 from uota_fast import adapt
-from uota_fast.adapt.belief import Weights, believe
-from uota_fast.adapt.evidence import Evidence, gather
-from uota_fast.adapt.groups import find_groups
-from uota_fast.adapt.reading import read
-from uota_fast.adapt.sample import NEIGHBOURS
-from uota_fast.adapt.survey import survey
-from uota_fast.adapt.texts import Texts, describe, families
-from uota_fast.data.classes import Concept
-from uota_fast.model.clip import load_clip
+from uota_fast.adapt.belief import Round, combined, probabilities, stacked, terms_after
+from uota_fast.adapt.evidence import CANDIDATES
 
-STEPS, TASKS_A_STEP, LEARNING_RATE = 1000, 8, 0.025
-HIDDEN = 12
-BY_IMAGE = 0.25  # the share of the known side's accuracy that counts images, not classes
-SPLITS, MOST_IMAGES = 4, 1200  # of each scene: a random part of a collection
-
-# The folder, the model, how labels are read, and the number of scenes.
-SOURCES = [
-    ("office31/amazon", "ViT-B-32", "folders", 53),
-    ("office31/webcam", "ViT-B-32", "folders", 33),
-    ("office31/dslr", "ViT-B-32", "folders", 22),
-    ("caltech101", "ViT-B-32", "folders", 66),
-    ("caltech101", "ViT-B-32", "coarse", 48),
-    ("clothing", "ViT-B-32", "folders", 53),
-    ("clothing", "ViT-B-16", "folders", 22),
-    ("grocery", "ViT-B-32", "folders", 66),
-    ("grocery", "ViT-B-32", "fine", 33),
-    ("grocery", "ViT-B-16", "folders", 22),
-    ("outlines", "ViT-B-32", "folders", 26),
-    ("clipart", "ViT-B-32", "folders", 40),
-    ("fashion", "ViT-B-32", "folders", 20),
-    ("doodles", "ViT-B-32", "folders", 26),
-]
-FAMILIES = [
-    ("office31/amazon", "office31/webcam", "office31/dslr"),
-    ("caltech101", "outlines"),
-    ("clothing", "fashion", "clipart"),
-    ("grocery", "doodles"),
-]
-# Users also name whole kinds. This grouping of Caltech-101's classes is model-labelled.
-COARSE = {
-    "aircraft": "airplanes helicopter",
-    "bird": "emu flamingo flamingo_head ibis pigeon rooster",
-    "boat": "ferry ketch schooner",
-    "building": "minaret pagoda",
-    "car": "car_side",
-    "cartoon": "garfield snoopy",
-    "chair": "chair windsor_chair",
-    "crocodile": "crocodile crocodile_head",
-    "crustacean": "crab crayfish lobster",
-    "dinosaur": "brontosaurus stegosaurus",
-    "dog": "dalmatian",
-    "flower": "lotus sunflower water_lilly",
-    "insect": "ant butterfly dragonfly mayfly",
-    "lamp": "lamp chandelier",
-    "musical instrument": "accordion electric_guitar euphonium grand_piano mandolin saxophone",
-    "person": "Faces",
-    "tree": "bonsai joshua_tree",
-    "turtle": "hawksbill",
-    "weapon": "cannon revolver",
-    "wild cat": "cougar_body cougar_face Leopards wild_cat",
-}
+ROUNDS, HIDDEN = 3, 12
+IMAGES, BATCH, LEARNING_RATE = 450_000, 2048, 0.04
+FIRST_STEPS, STEPS = 200, 600
+BY_IMAGE = 0.4  # the share of the known side's accuracy that counts images, not classes
+EASY = 0.2  # how often an image that the last round got right is drawn, against one more for a wrong one
+RIDGE = 0.1  # in whitening the terms
+# Without these the clues' weights learn the few hundred classes at hand, and do worse on other collections.
+CLUE_DECAY, CLUE_SPARSITY, HIDDEN_DECAY = 1e-3, 1e-3, 3e-5
+LAST_STEP = 0.75  # of the way from the last round's odds to the fitted ones
+WATCHED = ["many images", "many concepts", "family lead, among neighbours", "reach"]  # clues that hidden units read
 
 
-# How many images each class has, and how often a scene is like that.
-SHAPES = {"few": 12, "dominant": 16, "long tail": 14, "uneven": 16, "even": 16, "strays": 12, "whole": 14, "narrow": 9}
+class Plan(NamedTuple):
+    linear: list[str]
+    hidden: list[str]
+    clues: int  # rows of `linear`, after the constant, that are clues
+    start: dict[str, Sequence[float]]  # rows of `linear`
+    steps: int
+    power: float  # an image is as right as this power of the belief in its label
+
+    def first_weights(self) -> Tensor:
+        return torch.tensor([self.start.get(name, [0.0] * 3) for name in self.linear])
 
 
-@dataclass(frozen=True)
-class Example:
-    folder: str
-    evidence: Evidence
-    credit: Tensor  # like a belief: what each choice adds to the accuracy on the classes or, last, on the unknowns
-    sides: Tensor  # [2] whether there are known images, and unknown ones
+class Images(NamedTuple):
+    """What a round is fitted on: [images, CANDIDATES, ...] each."""
 
-    @classmethod
-    def of(cls, folder: str, evidence: Evidence, surveyed: Tensor, truth: Tensor) -> "Example":
-        """`surveyed` is the row that stands for each image, and `truth` a concept, or their number for unknown."""
-        counts, known = truth.bincount(minlength=evidence.concepts + 1), truth < evidence.concepts
-        # Mean class accuracy alone would give away a third of a class that fills the folder.
-        of_known = (1 - BY_IMAGE) / counts[truth] / counts[:-1].count_nonzero() + BY_IMAGE / known.sum()
-        right = F.pad(evidence.candidates, (0, 1), value=evidence.concepts)[surveyed] == truth[:, None]
-        credit = right * torch.where(known, of_known, 1 / counts[truth])[:, None]
-        credit = torch.zeros(len(evidence.candidates), right.shape[1]).index_add_(0, surveyed, credit)
-        return cls(folder, evidence, credit, torch.stack([known.any(), ~known.all()]))
-
-    def loss(self, belief: Tensor) -> Tensor:
-        """One minus HOS, in which an image is as right as the square root of the belief in its label."""
-        earned = (self.credit * (belief + 1e-3).sqrt()).sum(0)
-        return 1 - 1 / (torch.stack([earned[:-1].sum(), earned[-1]])[self.sides] + 1e-6).reciprocal().mean()
+    linear: Tensor
+    hidden: Tensor
+    gates: Tensor
+    missing: Tensor  # candidates that a task with few classes lacks
+    credit: Tensor  # one more column
 
 
-def relabelled(paths: list[str], folders: list[str], how: str) -> list[str]:
-    if how == "fine":  # the grocery files are named after their variety
-        return [Path(path).stem.rpartition("_")[0] for path in paths]
-    kinds = {name: kind for kind, names in COARSE.items() for name in names.split()} if how == "coarse" else {}
-    return [kinds.get(folder, folder) for folder in folders]
+def credit(task: Task) -> Tensor:
+    """Like a belief: what each choice adds to the accuracy on the classes or, last, on the unknowns."""
+    evidence, truth = task.evidence, task.truth
+    counts, known = truth.bincount(minlength=evidence.concepts + 1), truth < evidence.concepts
+    # Mean class accuracy alone would give away a third of a class that fills the folder.
+    of_known = (1 - BY_IMAGE) / counts[truth] / counts[:-1].count_nonzero() + BY_IMAGE / known.sum()
+    right = F.pad(evidence.candidates, (0, 1), value=evidence.concepts)[task.surveyed] == truth[:, None]
+    earned = right * torch.where(known, of_known, 1 / counts[truth])[:, None]
+    size = len(evidence.candidates)
+    # A small task's score is mostly luck, so it counts for less.
+    return torch.zeros(size, right.shape[1]).index_add_(0, task.surveyed, earned) * (size + 30) ** 0.25
 
 
-def scene(labels: list[str], chance: random.Random) -> tuple[list[int], list[str]]:
-    """Some rows of a collection. If the rest are strays, also the common classes."""
-    names = sorted(sorted(set(labels)), key=lambda name: -chance.random() - 0.4 * (name in COARSE))
-    shape, few = chance.choices(list(SHAPES), list(SHAPES.values()))[0], chance.choice([1, 2, 3, 5, 10])
-    count = chance.randint(5, min(len(names), 40)) if chance.random() < 0.93 else chance.randint(1, 4)
-    full = MOST_IMAGES // count
-    match shape:
-        case "few":
-            sizes = [chance.randint(0, few) + (position < 4) for position in range(count)]
-        case "dominant":
-            sizes = [200] * chance.choice([1, 1, 1, 2]) + [chance.randint((few + 1) // 2, few) for _ in range(count)]
-        case "long tail":
-            sizes = [min(full, round(100 ** chance.random())) for _ in range(count)]
-        case "uneven":
-            sizes = [round(min(full, 60) * chance.uniform(0.3, 1)) for _ in range(count)]
-        case "even":
-            sizes = [full] * count
-        case "strays":
-            count = max(1, min(count, len(names) // 3))
-            sizes = [MOST_IMAGES // count] * count + [chance.choice([1, 1, 2]) for _ in names[count:]]
-        case "whole":
-            count = chance.randint(len(names) // 2, len(names))
-            sizes = [2 * MOST_IMAGES // count] * count
-        case "narrow":
-            sizes = [chance.choice([10, 30, 120])] * chance.choice([1, 1, 2, 2, 3])
-    rows = []
-    for name, size in zip(names, sizes, strict=False):
-        own = [row for row, label in enumerate(labels) if label == name]
-        rows += chance.sample(own, min(len(own), size))
-    return rows, names[:count] if shape == "strays" else []
+def draw(tasks: list[Task], odds: list[list[Tensor]], terms: list[dict[str, Tensor]], plan: Plan) -> Images:
+    """Images in proportion to their credit, and more of those that the last round got wrong."""
+    credits, chances = [credit(task) for task in tasks], []
+    for earned, earlier in zip(credits, odds, strict=True):
+        kept = (earned * probabilities(earlier[-1])).sum(1) if earlier else 0
+        chances.append((1 + EASY) * earned.sum(1) - kept)
+    cumulative = torch.cat(chances).double().cumsum(0)
+    times = (cumulative * IMAGES / cumulative[-1]).round().diff(prepend=torch.zeros(1)).long()
+    parts = []
+    for task, own, earned, chance, often in zip(
+        tasks, terms, credits, chances, times.split([len(chance) for chance in chances]), strict=True
+    ):
+        rows, lacking = torch.repeat_interleave(often), CANDIDATES - earned.shape[1] + 1
+        linear, hidden = (F.pad(stacked(own, names)[rows], (0, 0, 0, lacking)) for names in plan[:2])
+        missing = (torch.arange(CANDIDATES) >= CANDIDATES - lacking).expand(len(rows), -1)
+        earned = earned[rows] / chance[rows, None]
+        earned = torch.cat([F.pad(earned[:, :-1], (0, lacking)), earned[:, -1:]], dim=1)
+        parts.append((linear, hidden, task.evidence.gates[rows], missing, earned))
+    return Images(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def split(present: list[str], common: list[str], absent: list[str], chance: random.Random) -> list[str]:
-    """The known classes: all, one or two, none, or some share; sometimes with classes that have no images."""
-    if common:
-        return chance.sample(common, chance.choice([len(common), chance.randint(1, len(common))]))
-    shape = chance.random()
-    count = round(len(present) * chance.uniform(0.15, 0.9))
-    count = len(present) if shape < 0.1 else chance.randint(1, 2) if shape < 0.2 else max(1, count)
-    known = [] if absent and shape > 0.96 else chance.sample(present, min(count, len(present)))
-    if absent and (not known or chance.random() < 0.25):
-        most = chance.choice([2, 1 + count // 2, 1 + count // 2, 30])
-        known += chance.sample(absent, chance.randint(1, min(len(absent), most)))
-    return known
+def whitening(terms: Tensor) -> Tensor:
+    """Many terms nearly repeat one another, and Adam is slow to tell them apart."""
+    variances, axes = torch.linalg.eigh(terms[:, 0].T @ terms[:, 0] / len(terms))
+    return 0.5 * (axes * (variances.clamp_min(0) + RIDGE).rsqrt()) @ axes.T
 
 
-def padded(texts: Texts, unseen: list[int], chance: random.Random) -> Texts:
-    """With up to 600 more classes that have no images, as when a user pastes a long list of names."""
-    rows = chance.sample(unseen, round(20 * 30 ** chance.random()))
-    names, count = texts.nouns.embeddings[rows], texts.classes + len(rows)
-    return Texts(
-        count,
-        texts.concepts + [texts.nouns.words[row] for row in rows],
-        torch.cat([texts.names, names]),
-        torch.cat([texts.reworded, names]),
-        torch.arange(count),
-        texts.families + [[row] for row in rows],
-        texts.nouns,
-    )
-
-
-def examples(data: Path, drawings: Path) -> Iterator[Example]:
-    clips = cache(load_clip)
-    for folder, model, how, scenes in SOURCES:
-        paths, labels, embeddings = embedded(data if (data / folder).exists() else drawings, folder, model)
-        labels, chance = relabelled(paths, labels, how), random.Random(f"{folder} {model} {how}")
-        names = sorted(set(labels))
-        texts = describe(clips(model), [Concept(name) for name in names])
-        nouns, padding = texts.nouns, random.Random(folder)
-        unseen = unseen_nouns(embeddings, nouns.embeddings)
-        for _ in range(scenes):
-            rows, common = scene(labels, chance)
-            present, surveyed = sorted({labels[row] for row in rows}), survey(embeddings[rows], nouns, NEIGHBOURS)
-            reading, nearest = read(surveyed, nouns), (embeddings[rows] @ surveyed.images.T).argmax(1)
-            groups = find_groups(surveyed, reading, nouns)
-            for _ in range(SPLITS):
-                known = sorted(split(present, common, [name for name in names if name not in present], chance))
-                some = texts.only(torch.tensor([names.index(name) for name in known]))
-                some = replace(some, families=families(list(map(Concept, known))))
-                some = padded(some, unseen, padding) if padding.random() < 0.08 else some
-                truth = [known.index(labels[row]) if labels[row] in known else some.classes for row in rows]
-                yield Example.of(folder, gather(surveyed, reading, groups, some), nearest, torch.tensor(truth))
-
-
-def fit(tasks: list[Example], steps: int = STEPS) -> dict[str, dict[str, list[float]]]:
-    """Adam on each task's clipped gradient, so that no odd task outweighs the rest."""
-    generator, chance = torch.Generator().manual_seed(0), random.Random(0)
-    gated = [defaultdict(lambda: torch.zeros(3, requires_grad=True)) for _ in range(2)]
-    parts = [*gated, defaultdict(lambda: (0.15 * torch.randn(HIDDEN, generator=generator)).requires_grad_())]
-    weights = Weights(*parts)
-    believe(tasks[0].evidence, weights)  # creates every weight
-    with torch.no_grad():
-        weights.clues["family lead"][0] += 2
-        weights.clues["choice"][0] += 1
-        weights.clues["constant"][0] += 2
-        weights.votes["clues"][0] += 1
-        weights.hidden["output"].mul_(0.1)
-    parameters = [weight for part in parts for weight in part.values()]
-    optimiser = torch.optim.Adam(parameters, LEARNING_RATE, betas=(0.9, 0.99), fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
-    often = [(len(task.credit) + 30) ** 0.25 for task in tasks]  # a small task's score is mostly luck
-    for _ in range(steps):
-        total = torch.zeros(sum(map(len, parameters)))
-        for task in chance.choices(tasks, often, k=TASKS_A_STEP):
-            first, *_, last = believe(task.evidence, weights)
-            gradient = torch.cat(torch.autograd.grad(task.loss(last) + 0.3 * task.loss(first), parameters))
-            total += gradient / gradient.norm().clamp_min(1)
-        for weight, part in zip(parameters, total.split(list(map(len, parameters))), strict=True):
-            weight.grad = part
+def fit_round(images: Images, plan: Plan, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    to_linear, to_hidden = whitening(images.linear), whitening(images.hidden)
+    linear = torch.linalg.solve(to_linear, plan.first_weights())
+    hidden = 0.6 * torch.randn(len(plan.hidden), HIDDEN, generator=generator) / len(plan.hidden) ** 0.5
+    output = 0.03 * torch.randn(HIDDEN, generator=generator)
+    groups = [{"params": [linear]}, {"params": [hidden, output], "lr": 0.6 * LEARNING_RATE}]
+    for weight in (linear, hidden, output):
+        weight.requires_grad_()
+    optimiser = torch.optim.Adam(groups, LEARNING_RATE, betas=(0.9, 0.99), fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, plan.steps)
+    for _ in range(plan.steps):
+        drawn = torch.randint(len(images.credit), (BATCH,), generator=generator)
+        batch = Images(*(part.index_select(0, drawn) for part in images))
+        rows, units = to_linear @ linear, to_hidden @ hidden
+        odds = combined(batch.linear @ rows, batch.gates, batch.hidden @ units, 2 * output)
+        right = (probabilities(odds.masked_fill(batch.missing, -1e4)) + 1e-3) ** plan.power
+        sizes = rows[1 : 1 + plan.clues].norm(dim=1)
+        penalty = (CLUE_DECAY * sizes.square() + CLUE_SPARSITY * sizes).sum()
+        penalty += HIDDEN_DECAY * (units[1:].square().sum() + (2 * output).square().sum())
+        optimiser.zero_grad()
+        (penalty - (batch.credit * right).sum() / batch.credit.sum() / plan.power).backward()
         optimiser.step()
         schedule.step()
-    return {
-        field: {name: [round(value, 2) for value in weight.tolist()] for name, weight in part.items()}
-        for field, part in weights._asdict().items()
-    }
+    return (to_linear @ linear).detach(), (to_hidden @ hidden).detach(), 2 * output.detach()
 
 
-def write(weights: dict[str, dict[str, list[float]]]) -> None:
-    text = re.sub(r"\[(.*?)\]", lambda row: f"[{' '.join(row[1].split())}]", json.dumps(weights, indent=2), flags=re.S)
+def plan_after(rounds: list[Round], task: Task, terms: list[str]) -> Plan:
+    clues = list(task.evidence.clues)
+    if not rounds:
+        return Plan(["constant", *clues], ["constant", *WATCHED[:2]], len(clues), {}, FIRST_STEPS, power=0.1)
+    votes = [name for name in terms if name.endswith((", for", ", against"))]
+    hidden = [name for name in terms if name in WATCHED or not (name in clues or name.startswith(("odds", "nearest")))]
+    if len(rounds) == 1:
+        start = {name: [0.7 * weight for weight in row] for name, row in rounds[0].linear.items()}
+        return Plan(["constant", *clues, *votes], hidden, len(clues), start, STEPS, power=0.25)
+    return Plan(["constant", "odds", *votes], hidden, 0, {"odds": [3.0, 0, 0]}, STEPS, power=0.25)
+
+
+def fit(tasks: list[Task]) -> list[Round]:
+    generator, rounds, odds = torch.Generator().manual_seed(0), [], [[] for _ in tasks]
+    for _ in range(ROUNDS):
+        terms = [terms_after(earlier, task.evidence) for task, earlier in zip(tasks, odds, strict=True)]
+        plan = plan_after(rounds, tasks[0], list(terms[0]))
+        linear, hidden, output = fit_round(draw(tasks, odds, terms, plan), plan, generator)
+        if "odds" in plan.start:
+            linear, output = plan.first_weights().lerp(linear, LAST_STEP), LAST_STEP * output
+        linear, hidden, output = (part.double().round(decimals=3).tolist() for part in (linear, hidden, output))
+        rounds.append(
+            Round(dict(zip(plan.linear, linear, strict=True)), dict(zip(plan.hidden, hidden, strict=True)), output)
+        )
+        for task, own, earlier in zip(tasks, terms, odds, strict=True):
+            earlier.append(rounds[-1].odds(own, task.evidence.gates))
+    return rounds
+
+
+def write(rounds: list[Round]) -> None:
+    text = json.dumps([weights._asdict() for weights in rounds], indent=2)
+    text = re.sub(r"\[([^][{]*)\]", lambda row: f"[{' '.join(row[1].split())}]", text)
     (Path(adapt.__file__).parent / "weights.json").write_text(text + "\n")
 
 
@@ -248,12 +163,14 @@ def main() -> None:
     parser.add_argument("--held-out", type=Path)
     options = parser.parse_args()
     torch.set_flush_denormal(True)
-    tasks = list(examples(options.data, options.drawings))
+    tasks = list(random_tasks(options.data, options.drawings))
+    write(fit(tasks))
     if options.held_out:
-        fitted = {family: fit([task for task in tasks if task.folder not in family]) for family in FAMILIES}
-        options.held_out.write_text(json.dumps({folder: fitted[family] for family in FAMILIES for folder in family}))
-    else:
-        write(fit(tasks))
+        fitted = {}
+        for folders in RELATED:
+            rounds = fit([task for task in tasks if task.folder not in folders])
+            fitted |= {folder: [weights._asdict() for weights in rounds] for folder in folders}
+        options.held_out.write_text(json.dumps(fitted))
 
 
 if __name__ == "__main__":

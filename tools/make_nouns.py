@@ -2,17 +2,20 @@
 
     python tools/make_nouns.py /usr/share/wordnet
 
-A line is one meaning: how many lines back each of its parents is, its names that get an embedding (each with its
-length in CLIP's tokens), and its other names.
+A line is one meaning: how many lines back each of its parents is, its names that get an embedding (each with how much
+it surprises GPT-2 as the subject of a photo, in nats), and its other names.
 """
 
 import argparse
+import copy
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import torch
 from open_clip.tokenizer import SimpleTokenizer
 from timm.data import ImageNetInfo
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 OUT = Path(__file__).parents[1] / "uota_fast" / "adapt" / "nouns"
 
@@ -29,6 +32,7 @@ OTHERS = "screenshot selfie smartphone drone logo text document receipt chart di
 RUDE = """ass bitch boob booby butt chink cock coon cracker cunt dick dike dildo dyke fag faggot gook gypsy jap jew
 jew's kaffir negro nigger pecker piss poop prick pussy redskin shit spook squaw tit wop"""
 MAX_TOKENS = 4
+LANGUAGE_MODEL, CAPTION = "openai-community/gpt2", "<|endoftext|>Pictures of everyday things. This is a photo of"
 
 encode = cache(SimpleTokenizer().encode)
 
@@ -80,13 +84,34 @@ def choose_words(synsets: dict[str, Synset], senses: dict[str, list[str]]) -> se
     return (words - about_people) | set(PEOPLE.split()) | set(OTHERS.split())
 
 
-def with_length(word: str) -> str:
-    return f"{word}={len(encode(word))}"
+@torch.no_grad()
+def surprises(words: list[str]) -> dict[str, int]:
+    """Minus the log probability that the caption goes on with each word, with or without an article."""
+    tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL, pad_token="<|endoftext|>")
+    model = AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL)
+    caption = model(**tokenizer(CAPTION, return_tensors="pt"))
+
+    def log_probabilities(endings: list[str]) -> torch.Tensor:
+        tokens = tokenizer(endings, padding=True, return_tensors="pt")
+        past = copy.deepcopy(caption.cache)
+        past.batch_repeat_interleave(len(endings))
+        logits = model(tokens.input_ids, cache=past).logits[:, :-1]
+        logits = torch.cat([caption.logits[:, -1:].expand(len(endings), -1, -1), logits], dim=1)
+        return (logits.log_softmax(2).gather(2, tokens.input_ids[..., None])[..., 0] * tokens.attention_mask).sum(1)
+
+    found, words = {}, sorted(words, key=lambda word: len(tokenizer.encode(f" {word}")))  # for less padding
+    for start in range(0, len(words), 128):
+        batch = words[start : start + 128]
+        bare = log_probabilities([f" {word}" for word in batch])
+        counted = log_probabilities([f" {'an' if word[0] in 'aeiou' else 'a'} {word}" for word in batch])
+        found.update(zip(batch, bare.logaddexp(counted).neg().round().int().tolist(), strict=True))
+    return found
 
 
 def table(synsets: dict[str, Synset], senses: dict[str, list[str]], words: set[str]) -> list[str]:
     lines: list[str] = []
     line_of: dict[str, int] = {}
+    entry = {word: f"{word}={nats}" for word, nats in surprises(sorted(words)).items()}
 
     def embedded(offset: str) -> list[str]:
         synset = synsets[offset]
@@ -101,13 +126,13 @@ def table(synsets: dict[str, Synset], senses: dict[str, list[str]], words: set[s
             others = [name for name in synsets[offset].names if name not in embedded(offset)]
             others = [name for name in others if not set(name.replace("-", " ").split()) & set(RUDE.split())]
             back = " ".join(str(len(lines) - parent) for parent in parents)
-            lines.append("\t".join([back, ",".join(map(with_length, embedded(offset))), ",".join(others)]))
+            lines.append("\t".join([back, ",".join(entry[name] for name in embedded(offset)), ",".join(others)]))
         return line_of[offset]
 
     for offset in filter(embedded, synsets):
         add(offset)
     placed = {name for offset in line_of for name in embedded(offset)}
-    return lines + [f"\t{with_length(word)}\t" for word in sorted(words - placed)]
+    return lines + [f"\t{entry[word]}\t" for word in sorted(words - placed)]
 
 
 def main() -> None:

@@ -3,6 +3,7 @@ that spread by about 3, and kinds that also have a look of their own, which no t
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,11 +11,12 @@ from torch.nn import functional as F
 
 from uota_fast.adapt import discovery, sample
 from uota_fast.adapt.anchored import discover, fit_head, name_images, take_sample
-from uota_fast.adapt.belief import Weights, believe, by_concept
+from uota_fast.adapt.belief import believe, shipped_rounds
 from uota_fast.adapt.evidence import gather
-from uota_fast.adapt.groups import find_groups
-from uota_fast.adapt.reading import read
+from uota_fast.adapt.nouns import Relatives
+from uota_fast.adapt.reading import Reading, related
 from uota_fast.adapt.sample import distinct_rows
+from uota_fast.adapt.study import study
 from uota_fast.adapt.texts import Nouns, Texts
 from uota_fast.model.anchored_head import AnchoredHead
 from uota_fast.model.verdict import UNKNOWN
@@ -41,9 +43,10 @@ def texts_of(classes, reject=(), aliases=(), subtypes=()):
     kinds = [*classes, *reject]
     families = [[kind] for kind in kinds]
     families[0] += [*aliases, *subtypes]
+    relatives = [Relatives(set(family)) for family in families]
     owners = torch.tensor([*range(len(kinds)), *[0] * len(aliases)])
     names = TEXTS[[*kinds, *aliases]]
-    return Texts(len(classes), [f"name {kind}" for kind in kinds], names, names, owners, families, VOCABULARY)
+    return Texts(len(classes), [f"name {kind}" for kind in kinds], names, names, owners, relatives, VOCABULARY)
 
 
 def found_in(images, texts, seed=0):
@@ -120,15 +123,20 @@ def test_copies_change_no_anchor():
 @pytest.mark.parametrize("classes", [1, 2, 5])
 def test_beliefs_are_probabilities_and_ignore_the_order_of_classes(classes):
     images, order = photographs(evenly(range(8), 10))[0], list(range(classes))
-    surveyed = take_sample(images, texts_of(order), 0).survey
-    reading = read(surveyed, VOCABULARY)
-    groups = find_groups(surveyed, reading, VOCABULARY)
-    forward, backward = (gather(surveyed, reading, groups, texts_of(kinds)) for kinds in (order, order[::-1]))
-    weights = Weights.shipped()
-    assert set(weights.clues) == {"constant", *forward.clues}
-    belief, reversed_belief = (by_concept(found, believe(found, weights)[-1]) for found in (forward, backward))
+    studied = study(take_sample(images, texts_of(order), 0).survey, VOCABULARY)
+    forward, backward = (gather(studied, texts_of(kinds)) for kinds in (order, order[::-1]))
+    rounds = shipped_rounds()
+    assert set(rounds[0].linear) == {"constant", *forward.clues}
+    belief, reversed_belief = believe(forward, rounds), believe(backward, rounds)
     torch.testing.assert_close(belief.sum(1), torch.ones(len(belief)))
     torch.testing.assert_close(reversed_belief[:, [*order[::-1], -1]], belief, atol=1e-3, rtol=0)
+
+
+def test_a_noun_that_was_read_stands_in_its_nearest_relation_alone():
+    texts = replace(texts_of(range(2)), relatives=[Relatives({0, 7}, {7, 8}, {0, 7, 8, 9, 50}), Relatives({9})])
+    reading = Reading(torch.empty(0, DIM), 1.0, torch.tensor([3, 7, 8, 9]), torch.empty(0, 4))
+    found = [[reading.nouns[mask].tolist() for mask in masks] for masks in related(reading, texts)]
+    assert found == [[[7], [9]], [[8], []], [[9], []]]
 
 
 def test_distinct_rows_keeps_one_of_each():
@@ -178,7 +186,7 @@ def test_given_anchors_override_the_discovery():
     texts = texts_of(range(3))
     found = found_in(images, texts).overridden(torch.where(kinds == 2, ANCHOR_UNKNOWN, ANCHOR_FREE))
     assert not found.doubts[kinds == 2].any()
-    found.anchors[30:60:2] = ANCHOR_FREE
+    found.anchors[kinds == 1] = ANCHOR_FREE
     assert_labels(fit_head(images, texts, found, seed=0, steps=150)[0], images, kinds, {0: 0, 1: 1})
 
 

@@ -48,9 +48,29 @@ def test_a_narrower_or_unlisted_name_has_no_family(name):
     assert not vocabulary().family(name)
 
 
+@pytest.mark.parametrize(
+    ("name", "wider", "kin", "unrelated"),
+    [
+        ("Sweaters", "garment", "skirt", "banana"),
+        ("lemon", "fruit", "peach", "bicycle"),
+        ("oat_milk", "milk", "yogurt", "dog"),
+    ],
+)
+def test_wider_nouns_and_kin_stop_short_of_unrelated_things(name, wider, kin, unrelated):
+    above, around = ({vocabulary().words[row] for row in rows} for rows in vocabulary().wider_and_kin([name]))
+    assert wider in above
+    assert kin in around - above
+    assert unrelated not in above | around
+
+
+@pytest.mark.parametrize("name", ["", "猫", "pet 7"])
+def test_an_unlisted_name_has_no_kin(name):
+    assert not any(vocabulary().wider_and_kin([name]))
+
+
 def test_a_noun_goes_to_the_narrowest_name(clip):
     found = texts.describe(clip, [Concept("pet_7", ("dog",)), Concept("猫")], [Concept("terrier")])
-    dog, unlisted, terrier = ({found.nouns.words[row] for row in family} for family in found.families)
+    dog, unlisted, terrier = ({found.nouns.words[row] for row in own.family} for own in found.relatives)
     assert ("poodle" in dog, "fox terrier" in dog, "fox terrier" in terrier, unlisted) == (True, False, True, set())
     assert (found.classes, found.owners.tolist()) == (2, [0, 0, 1, 2])
 
@@ -69,3 +89,8 @@ def test_nouns_are_embedded_once_and_again_if_the_cache_is_damaged(clip, monkeyp
         if damage:
             next((tmp_path / "nouns").iterdir()).write_bytes(b"cut short")
     assert sizes == [5, len(vocabulary().words), 5, 5, len(vocabulary().words)]
+
+
+def test_a_familiar_noun_is_less_of_a_surprise_however_many_tokens_it_has():
+    surprise = dict(zip(vocabulary().words, vocabulary().surprises, strict=True))
+    assert surprise["dog"] < surprise["trash can"] < surprise["hospice"] < surprise["greengage"]

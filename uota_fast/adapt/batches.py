@@ -13,6 +13,7 @@ from uota_fast.ops import ANCHOR_UNKNOWN, classify
 JITTER = 0.25  # of the difference between two images, which varies an image only in ways that the collection varies
 IMAGINED_SHARE = 0.1
 HESITATION = 0.12  # the share of an anchor's doubt that goes to its second choice; more costs accuracy
+COMMON = 1.5  # the rarity below which a noun is common: about a quarter of them
 UNRELATED = 0.3  # the cosine about the mean noun below which a noun has nothing to do with a class
 
 
@@ -34,7 +35,7 @@ class HeadBatches:
         self.cumulative = sizes[group].double().rsqrt().cumsum(0)
         self.directions = _unrelated_nouns(texts)
         self.empty = torch.isin(torch.arange(texts.classes), self.anchors.unique(), invert=True).nonzero()[:, 0]
-        self.empty_directions = F.normalize(discovery.columns[self.empty] - texts.nouns.embeddings.mean(0), dim=1)
+        self.empty_directions = F.normalize(discovery.columns[self.empty] - texts.nouns.mean, dim=1)
 
     def __call__(self, step: int) -> tuple[Tensor, Tensor]:
         random = np.random.default_rng([self.seed, step])
@@ -65,8 +66,8 @@ class HeadBatches:
 
 def _unrelated_nouns(texts: Texts) -> Tensor:
     """Unit directions, from the mean noun, of the common nouns that are far from every class."""
-    centre, common = texts.nouns.embeddings.mean(0), texts.nouns.rarity == 0
-    common[[row for family in texts.families[: texts.classes] for row in family]] = False
+    centre, common = texts.nouns.mean, texts.nouns.rarity < COMMON
+    common[[row for relatives in texts.relatives[: texts.classes] for row in relatives.family]] = False
     directions = F.normalize(texts.nouns.embeddings[common] - centre, dim=1)
     names = F.normalize(texts.names[texts.owners < texts.classes] - centre, dim=1)
     nearest = names[classify(directions, names, 1.0)[0]]

@@ -1,4 +1,4 @@
-"""Weighs the clues, then lets neighbours, groups and the classes' sizes sway each image for a few rounds."""
+"""Weighs the clues, then lets each image's neighbours, its group and the classes' sizes sway it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,58 +12,82 @@ from torch.nn import functional as F
 from uota_fast.adapt.evidence import MANY_CONCEPTS, Evidence
 from uota_fast.adapt.survey import FAR, smooth
 
-ROUNDS = 3
+NEAREST = (1, 0.9)  # one round of smoothing
 SIZE_TOLERANCE = 0.3  # classes whose log sizes are this close count as one size
 
-Rows = Mapping[str, Sequence[float] | Tensor]
+Rows = Mapping[str, Sequence[float]]
 
 
-class Weights(NamedTuple):
-    """A row for each term. Together they give a candidate's log odds against something unnamed.
+class Round(NamedTuple):
+    """A row for each term that the round reads. Together they give a candidate's log odds against something unnamed."""
 
-    bench/fit.py writes weights.json.
-    """
+    linear: Rows  # a column for each of the evidence's gates
+    hidden: Rows  # a column for each hidden unit
+    output: Sequence[float]  # sums the units
 
-    clues: Rows  # a column for each of the evidence's gates
-    votes: Rows  # likewise
-    hidden: Rows  # a column for each hidden unit; the row "output" sums the units
-
-    @classmethod
-    def shipped(cls) -> "Weights":
-        return cls(**json.loads(files("uota_fast.adapt").joinpath("weights.json").read_text()))
+    def odds(self, terms: Mapping[str, Tensor], gates: Tensor) -> Tensor:
+        linear, hidden = (stacked(terms, list(rows)) @ torch.tensor(list(rows.values())) for rows in self[:2])
+        return combined(linear, gates, hidden, torch.tensor(self.output))
 
 
-def believe(evidence: Evidence, weights: Weights) -> list[Tensor]:
-    """Probabilities [n, candidates + 1] from the clues alone and after each round. The last column is the unnamed."""
-    from_clues = odds = (_weighed(evidence.clues, weights.clues) * evidence.gates).sum(2)
-    beliefs = [F.pad(odds, (0, 1)).softmax(1)]
-    for _ in range(ROUNDS):
-        belief = beliefs[-1].detach()  # fitting through the rounds is slower, and no better
-        votes = _votes(evidence, belief)
-        standing = {"clues": (from_clues / 2).asinh(), "last round": (odds.detach() / 2).asinh()}
-        hidden = _weighed(standing | votes | _circumstances(evidence, belief), weights.hidden).tanh()
-        odds = (_weighed({"clues": from_clues} | votes, weights.votes) * evidence.gates).sum(2)
-        odds = odds + 2 * hidden @ torch.as_tensor(weights.hidden["output"])
-        beliefs.append(F.pad(odds, (0, 1)).softmax(1))
-    return beliefs
+def shipped_rounds() -> list[Round]:
+    """bench/fit.py writes weights.json."""
+    return [Round(**rows) for rows in json.loads(files("uota_fast.adapt").joinpath("weights.json").read_text())]
 
 
-def by_concept(evidence: Evidence, belief: Tensor) -> Tensor:
-    """The belief as [n, concepts + 1]."""
-    columns = F.pad(evidence.candidates, (0, 1), value=evidence.concepts)
-    return belief.new_zeros(len(belief), evidence.concepts + 1).scatter_(1, columns, belief)
+def believe(evidence: Evidence, rounds: Sequence[Round]) -> Tensor:
+    """Probabilities [n, concepts + 1]. The last column is the unnamed."""
+    odds: list[Tensor] = []
+    for weights in rounds:
+        odds.append(weights.odds(terms_after(odds, evidence), evidence.gates))
+    return _by_concept(evidence, probabilities(odds[-1]))
 
 
-def _weighed(terms: Mapping[str, Tensor], rows: Rows) -> Tensor:
-    values = torch.stack(torch.broadcast_tensors(torch.ones(()), *terms.values()), dim=2)
-    return values @ torch.stack([torch.as_tensor(rows[name]) for name in ("constant", *terms)])
+def probabilities(odds: Tensor) -> Tensor:
+    """Of the candidates and, last, of something unnamed."""
+    return F.pad(odds, (0, 1)).softmax(1)
+
+
+def terms_after(odds: Sequence[Tensor], evidence: Evidence) -> dict[str, Tensor]:
+    """All that a round may read, given the odds of those before it."""
+    terms = {"constant": torch.ones(evidence.candidates.shape)} | evidence.clues
+    if not odds:
+        return terms
+    belief = probabilities(odds[-1])
+    standing = {
+        "odds": odds[-1].clamp(-12, 12) / 3,
+        "last round": (odds[-1] / 2).asinh(),
+        "first round": (odds[0] / 2).asinh(),
+    }
+    return terms | standing | _votes(evidence, belief) | _circumstances(evidence, belief)
+
+
+def stacked(terms: Mapping[str, Tensor], names: Sequence[str]) -> Tensor:
+    """[n, candidates, names]."""
+    return torch.stack([terms[name].expand_as(terms["constant"]) for name in names], dim=2)
+
+
+def combined(linear: Tensor, gates: Tensor, hidden: Tensor, output: Tensor) -> Tensor:
+    return (linear * gates).sum(2) + hidden.tanh() @ output
+
+
+def _by_concept(evidence: Evidence, belief: Tensor) -> Tensor:
+    return belief.new_zeros(len(belief), evidence.concepts + 1).scatter_(1, _columns(evidence), belief)
+
+
+def _columns(evidence: Evidence) -> Tensor:
+    return F.pad(evidence.candidates, (0, 1), value=evidence.concepts)
 
 
 def _votes(evidence: Evidence, belief: Tensor) -> dict[str, Tensor]:
-    belief, votes = by_concept(evidence, belief), {}
-    for voter, mean in (("neighbours", smooth(evidence.links, belief, FAR)), ("group", evidence.groups.pool(belief))):
-        votes[f"{voter}, for"] = (mean.gather(1, evidence.candidates) + 0.02).log() / 2 + 1
-        votes[f"{voter}, against"] = (mean[:, -1:] + 0.02).log() / 2 + 1
+    belief, columns, votes = _by_concept(evidence, belief), _columns(evidence), {}
+    for voter, mean in (
+        ("nearest", smooth(evidence.links, belief, NEAREST)),
+        ("neighbours", smooth(evidence.links, belief, FAR)),
+        ("group", evidence.groups.pool(belief)),
+    ):
+        vote = (mean.gather(1, columns) + 0.02).log() / 2 + 1
+        votes[f"{voter}, for"], votes[f"{voter}, against"] = vote.tensor_split([-1], dim=1)
     return votes
 
 
@@ -88,7 +112,5 @@ def _circumstances(evidence: Evidence, belief: Tensor) -> dict[str, Tensor]:
         "classes present": (present.sum().clamp_max(MANY_CONCEPTS) + 0.5).log() - 2,
         "members' lead": (totals(named * evidence.clues["family lead"]) / (sizes + 0.5))[candidates],
         "unnamed share": 3 * belief[:, -1].mean() - 1.5,
-        "alone": 2 * evidence.gates[..., 1] - 0.5,
-        "many images": evidence.clues["many images"],
-        "many concepts": evidence.clues["many concepts"],
+        "class share": (4 * sizes / len(named) - 1)[candidates],
     }

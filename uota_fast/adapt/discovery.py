@@ -1,17 +1,18 @@
 """Anchor discovery: which images are of a class, and which of none."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from uota_fast.adapt.belief import Weights, believe, by_concept
+from uota_fast.adapt.belief import Round, believe, shipped_rounds
 from uota_fast.adapt.evidence import gather
-from uota_fast.adapt.groups import find_groups
 from uota_fast.adapt.mixture import cover, settle
-from uota_fast.adapt.reading import Reading, in_family, read
+from uota_fast.adapt.reading import related
 from uota_fast.adapt.sample import Sample
+from uota_fast.adapt.study import Study, study
 from uota_fast.adapt.survey import CHUNK, Survey
 from uota_fast.adapt.texts import Texts
 from uota_fast.ops import ANCHOR_FREE, classify
@@ -34,14 +35,14 @@ class Discovery(NamedTuple):
         return self._replace(anchors=torch.where(free, self.anchors, anchors), doubts=self.doubts * free)
 
 
-def discover(sample: Sample, texts: Texts, weights: Weights | None = None) -> Discovery:
+def discover(sample: Sample, texts: Texts, rounds: Sequence[Round] = ()) -> Discovery:
     surveyed = sample.survey
     likely = _likely_concepts(surveyed.images, texts)
-    reading, shortlist, nouns = read(surveyed, texts.nouns), texts.only(likely), texts.nouns.embeddings
-    posterior, rivals = assign(surveyed, reading, shortlist, weights or Weights.shipped())
+    shortlist, nouns = texts.only(likely), texts.nouns
+    posterior, rivals = assign(study(surveyed, nouns), shortlist, rounds or shipped_rounds())
 
     # The mean noun is "a photo of a thing": it wins where no particular text fits.
-    columns = torch.cat([texts.prototypes(), nouns[reading.nouns[rivals]], F.normalize(nouns.mean(0), dim=0)[None]])
+    columns = torch.cat([texts.prototypes(), nouns.embeddings[rivals], F.normalize(nouns.mean, dim=0)[None]])
     column_of_group = torch.cat([likely, torch.arange(len(texts.concepts), len(columns))])
     columns.index_add_(0, column_of_group[:-1], LEAN * _offsets(surveyed, posterior[:, :-1]))
 
@@ -68,16 +69,15 @@ def _likely_concepts(images: Tensor, texts: Texts) -> Tensor:
     return votes.bincount(minlength=len(texts.concepts)).topk(MAX_CONCEPTS).indices.sort().values
 
 
-def assign(surveyed: Survey, reading: Reading, texts: Texts, weights: Weights) -> tuple[Tensor, Tensor]:
-    """The posterior over the concepts, the rivals and the strays; and the rivals, as columns of the reading."""
-    evidence = gather(surveyed, reading, find_groups(surveyed, reading, texts.nouns), texts)
-    belief = by_concept(evidence, believe(evidence, weights)[-1])
+def assign(studied: Study, texts: Texts, rounds: Sequence[Round]) -> tuple[Tensor, Tensor]:
+    """The posterior over the concepts, the rivals and the strays; and the rivals, as rows of the vocabulary."""
+    reading, belief = studied.reading, believe(gather(studied, texts), rounds)
     named, unnamed = belief[:, :-1], belief[:, -1:]
     same_words = (texts.nouns.embeddings[reading.nouns] @ texts.names.T).amax(1) > 0.99
-    foreign = reading.logits.masked_fill(same_words | in_family(reading, texts).any(0), -1e4)
+    foreign = reading.logits.masked_fill(same_words | related(reading, texts).family.any(0), -1e4)
     rivals = cover(foreign, unnamed[:, 0], RIVAL_GAIN, MAX_RIVALS)
-    kinds = settle(surveyed.features, reading.logits, rivals)
-    return torch.cat([named, unnamed * kinds], dim=1), rivals
+    kinds = settle(studied.survey.features, reading.logits, rivals)
+    return torch.cat([named, unnamed * kinds], dim=1), reading.nouns[rivals]
 
 
 def _offsets(surveyed: Survey, posterior: Tensor) -> Tensor:

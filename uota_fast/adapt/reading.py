@@ -1,6 +1,7 @@
 """The nouns that suit each surveyed image."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,14 @@ class Reading:
     logits: Tensor  # [n, C], less the nouns' rarity
 
 
+class Related(NamedTuple):
+    """`Relatives` as masks [concepts, C] over the reading's nouns."""
+
+    family: Tensor
+    wider: Tensor
+    kin: Tensor
+
+
 def read(survey: Survey, nouns: Nouns) -> Reading:
     smoothed = survey.smooth(survey.images)
     scale = nouns.scale(smoothed)
@@ -33,6 +42,14 @@ def read(survey: Survey, nouns: Nouns) -> Reading:
     return Reading(images, scale, rows, images @ nouns.embeddings[rows].T - rarity[rows])
 
 
-def in_family(reading: Reading, texts: Texts) -> Tensor:
-    """[concepts, C]: whether the noun means the concept, is a kind of it, or mentions it."""
-    return torch.stack([torch.isin(reading.nouns, torch.tensor(rows, dtype=torch.long)) for rows in texts.families])
+def related(reading: Reading, texts: Texts) -> Related:
+    places = torch.full(
+        (len(texts.nouns.words),), len(reading.nouns)
+    )  # the last place takes the nouns that are not read
+    places[reading.nouns] = torch.arange(len(reading.nouns))
+    found = torch.zeros(len(Related._fields), len(texts.concepts), len(reading.nouns) + 1, dtype=torch.bool)
+    for concept, relatives in enumerate(texts.relatives):
+        for relation, rows in enumerate(relatives):
+            found[relation, concept].numpy()[places.numpy()[list(rows)]] = True
+    family, wider, kin = found[..., :-1]
+    return Related(family, wider & ~family, kin & ~wider & ~family)

@@ -46,7 +46,7 @@ def smooth(links: Tensor, values: Tensor, reach: tuple[int, float]) -> Tensor:
 
 def survey(sample: Tensor, nouns: Nouns, neighbours: int) -> Survey:
     images = _merge_duplicates(sample.float())
-    topic = find_topic(images, _balanced_mean(images), nouns)
+    topic = find_topic(images, nouns)
     metric = _metric(images - topic.mean, topic.meaning)
     features = F.normalize((images - topic.mean) @ metric, dim=1)
     similarity, index = _nearest(features, neighbours)

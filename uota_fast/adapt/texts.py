@@ -11,15 +11,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional as F
 
-from uota_fast.adapt.nouns import vocabulary
-from uota_fast.adapt.scatter import power
+from uota_fast.adapt.nouns import Relatives, vocabulary
 from uota_fast.data.classes import Concept
 from uota_fast.model.clip import Clip
 from uota_fast.model.text import PAPER_PROMPT, embed_texts, spoken
 from uota_fast.storage import atomic, cache_dir
 
-_TOKEN_RARITY = 1.5
-_WORD_RARITY = 1.0
+_RARITY, _USUAL_SURPRISE, _SURPRISES = 0.45, 10, (8, 24)  # logits for each nat of a noun's surprise, within bounds
 SPREAD = 2.8  # the deviation of an image's logits over the nouns, as ViT-B/32 has it at scale 100
 _REWORDINGS = ("a picture of a {}.", "a photo of the small {}.", "a photo of many {}.", "itap of a {}.")
 
@@ -31,12 +29,12 @@ class Nouns:
     rarity: Tensor  # [V] logits. CLIP ignores how rare a word is, so among thousands some odd one always wins.
 
     @cached_property
-    def covariance(self) -> Tensor:
-        return self.embeddings.T.cov()
+    def mean(self) -> Tensor:
+        return self.embeddings.mean(0)
 
     @cached_property
-    def whitening(self) -> Tensor:
-        return power(self.covariance, -0.25, 0.5)
+    def covariance(self) -> Tensor:
+        return self.embeddings.T.cov()
 
     def scale(self, images: Tensor) -> float:
         """What turns these images' cosines with texts into logits of one spread, whatever the model."""
@@ -52,7 +50,7 @@ class Texts:
     names: Tensor  # [M, D] every name, alias and description
     reworded: Tensor  # [M, D] the same in other sentences, averaged
     owners: Tensor  # [M] the concept of each
-    families: list[list[int]]  # for each concept, the nouns that mean it or a kind of it
+    relatives: list[Relatives]  # of each concept
     nouns: Nouns
 
     def prototypes(self) -> Tensor:
@@ -77,7 +75,7 @@ class Texts:
             self.names[rows],
             self.reworded[rows],
             torch.searchsorted(concepts, self.owners[rows]),
-            [self.families[concept] for concept in kept],
+            [self.relatives[concept] for concept in kept],
             self.nouns,
         )
 
@@ -95,16 +93,18 @@ def describe(
         embeddings[0],
         F.normalize(embeddings[1:].sum(0), dim=1),
         torch.tensor([owner for owner, _ in names]),
-        families(concepts),
+        relatives(concepts),
         _nouns(clip, device),
     )
 
 
-def families(concepts: Sequence[Concept]) -> list[list[int]]:
-    """A noun goes to the narrowest concept that covers it: with "dog" and "poodle", toy poodles are poodles."""
-    covered = [set().union(*map(vocabulary().family, (concept.name, *concept.aliases))) for concept in concepts]
+def relatives(concepts: Sequence[Concept]) -> list[Relatives]:
+    """A noun joins the narrowest family that covers it: with "dog" and "poodle", toy poodles are poodles."""
+    names = [(concept.name, *concept.aliases) for concept in concepts]
+    covered = [set().union(*map(vocabulary().family, own)) for own in names]
     narrowest = {noun: len(family) for family in sorted(covered, key=len, reverse=True) for noun in family}
-    return [sorted(noun for noun in family if narrowest[noun] == len(family)) for family in covered]
+    families = ({noun for noun in family if narrowest[noun] == len(family)} for family in covered)
+    return [Relatives(family, *vocabulary().wider_and_kin(own)) for family, own in zip(families, names, strict=True)]
 
 
 def _nouns(clip: Clip, device: str | torch.device) -> Nouns:
@@ -118,6 +118,5 @@ def _nouns(clip: Clip, device: str | torch.device) -> Nouns:
         embeddings = embed_texts(clip, prompts, device, "Embedding nouns (once for this model)").half()
         with atomic(file) as temporary:
             save_file({"nouns": embeddings}, temporary)
-    extra_tokens = torch.tensor(vocabulary().tokens) - 1
-    extra_words = torch.tensor([word.count(" ") + word.count("-") for word in words])
-    return Nouns(words, embeddings.float(), _TOKEN_RARITY * extra_tokens + _WORD_RARITY * extra_words)
+    surprises = torch.tensor(vocabulary().surprises).clamp(*_SURPRISES)
+    return Nouns(words, embeddings.float(), _RARITY * (surprises - _USUAL_SURPRISE))

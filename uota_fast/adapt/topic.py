@@ -12,7 +12,7 @@ CONTEXT = 0.3  # the share of the collection's mean that texts are not asked to 
 TOPICAL = 0.9  # the weight of the nouns that suit the collection, against the whole vocabulary
 READ = 1024  # images
 ONE_KIND, STEEPNESS = 0.65, 35.0  # the length of the mean gist at which one kind starts to fill a collection
-KIND_SHARPNESS = 6.0  # how fast two images stop being of one kind as their gists part
+KIND_SHARPNESS = 4.0  # how fast two images stop being of one kind as their gists part
 WORDS = 20  # nouns in a gist
 
 
@@ -23,27 +23,23 @@ class Topic:
     meaning: Tensor  # [D, D] stretches the directions in which its nouns differ: for clothes, the cut, not the colour
 
 
-def find_topic(images: Tensor, mean: Tensor, nouns: Nouns) -> Topic:
-    """Where one kind fills the collection, each kind gets one vote. Else all the others would seem alike beside it."""
+def find_topic(images: Tensor, nouns: Nouns) -> Topic:
+    """Common kinds get fewer votes an image. A mean inside one large kind would split it, and lump all the others."""
     some = images[:: 1 + len(images) // READ]
     scale = nouns.scale(some)
-    cosines = some @ nouns.embeddings.T
-
-    def logits(context: Tensor, sharpness: float) -> Tensor:
-        return sharpness * scale * (cosines - CONTEXT * nouns.embeddings @ context) - nouns.rarity
-
-    gists = _gists(logits(mean, 1), nouns)
+    logits = scale * some @ nouns.embeddings.T
+    gists = _gists(logits - nouns.rarity, nouns)
     sameness = float((STEEPNESS * (gists.mean(0).norm() - ONE_KIND)).sigmoid())
-    by_kind = F.normalize(1 / ((KIND_SHARPNESS * (gists @ gists.T - 1)).exp().sum(1) + 2), p=1, dim=0)
-    mean = mean.lerp(by_kind @ some, sameness)
-    votes = sameness * by_kind + (1 - sameness) / len(some)
-    return Topic(sameness, mean, _meaning(votes @ logits(mean, 2).softmax(1), nouns))
+    votes = F.normalize(((KIND_SHARPNESS * (gists @ gists.T - 1)).exp().sum(1) + 1) ** -2, p=1, dim=0)
+    mean = votes @ some
+    logits = 2 * (logits - CONTEXT * scale * nouns.embeddings @ mean) - nouns.rarity
+    return Topic(sameness, mean, _meaning(votes @ logits.softmax(1), nouns))
 
 
 def _gists(logits: Tensor, nouns: Nouns) -> Tensor:
     """For each image, the unit direction of its likeliest nouns from the mean noun."""
     values, rows = logits.topk(min(WORDS, logits.shape[1]))
-    directions = F.normalize(nouns.embeddings[rows] - nouns.embeddings.mean(0), dim=2)
+    directions = F.normalize(nouns.embeddings[rows] - nouns.mean, dim=2)
     return F.normalize((values.softmax(1)[:, None] @ directions)[:, 0], dim=1)
 
 
