@@ -20,7 +20,7 @@ from uota_fast.adapt.study import study
 from uota_fast.adapt.texts import Nouns, Texts
 from uota_fast.model.anchored_head import AnchoredHead
 from uota_fast.model.verdict import UNKNOWN
-from uota_fast.ops import ANCHOR_FREE, ANCHOR_UNKNOWN
+from uota_fast.ops import ANCHOR_FREE, ANCHOR_KNOWN, ANCHOR_UNKNOWN
 
 DIM, NOUNS, STEPS = 128, 400, 60
 _world = F.normalize(torch.randn(2 * NOUNS + 2, DIM, generator=torch.Generator().manual_seed(99)), dim=1)
@@ -160,6 +160,12 @@ def test_classes_past_the_shortlist_keep_their_columns(monkeypatch):
     assert ((found.columns[:100] * TEXTS[:100]).sum(1) > 0.9).all()
 
 
+def test_classes_past_the_shortlist_keep_their_images_and_take_no_unknowns(monkeypatch):
+    monkeypatch.setattr(discovery, "MAX_CONCEPTS", 4)
+    images, kinds = photographs(evenly(range(4), 60) | evenly(range(4, 8), 10) | evenly(range(40, 70), 1))
+    assert_labels(train(images, texts_of(range(30))), images, kinds, {kind: kind for kind in range(8)})
+
+
 @pytest.mark.parametrize("relation", ["aliases", "subtypes"])
 def test_another_name_or_a_subtype_brings_its_images_in(relation):
     images, kinds = photographs(evenly([0, 1, 2, 3, 4, RELATIVE], 30))
@@ -182,12 +188,13 @@ def test_groups_share_a_name_and_a_stray_keeps_its_own():
 
 
 def test_given_anchors_override_the_discovery():
-    images, kinds = photographs(evenly(range(3), 30))
+    images, kinds = photographs(evenly([0, 1, 2, 3, RELATIVE], 30))
     texts = texts_of(range(3))
-    found = found_in(images, texts).overridden(torch.where(kinds == 2, ANCHOR_UNKNOWN, ANCHOR_FREE))
-    assert not found.doubts[kinds == 2].any()
-    found.anchors[kinds == 1] = ANCHOR_FREE
-    assert_labels(fit_head(images, texts, found, seed=0, steps=150)[0], images, kinds, {0: 0, 1: 1})
+    given = torch.full_like(kinds, ANCHOR_FREE)
+    given[kinds == 2], given[(kinds == 1) | (kinds == RELATIVE)] = ANCHOR_UNKNOWN, ANCHOR_KNOWN
+    found = found_in(images, texts).overridden(given, texts.classes)
+    assert not found.doubts[given != ANCHOR_FREE].any()
+    assert_labels(fit_head(images, texts, found, seed=0, steps=150)[0], images, kinds, {0: 0, 1: 1, RELATIVE: 0})
 
 
 def test_the_head_is_less_sure_of_doubtful_anchors():
@@ -202,15 +209,21 @@ def test_the_head_is_less_sure_of_doubtful_anchors():
 
 
 @pytest.mark.parametrize(
-    ("counts", "filled"), [(evenly(range(8), 20), False), ({0: 150} | evenly(range(1, 9), 1), True)]
+    ("counts", "filled"),
+    [
+        (evenly(range(8), 20), False),
+        ({0: 100} | evenly(range(1, 21), 5), False),
+        ({0: 150} | evenly(range(1, 9), 1), True),
+    ],
 )
-def test_a_kind_that_fills_the_collection_does_not_take_the_mean(counts, filled):
+def test_a_large_kind_does_not_take_the_mean(counts, filled):
     images, kinds = photographs(counts)
     surveyed = take_sample(images, texts_of(range(2)), 0).survey
     centred = F.normalize(images - surveyed.mean, dim=1)
     unlike = (kinds[:, None] > kinds) & (kinds > 0)
     assert (surveyed.sameness > 0.5) == filled
-    assert (centred @ centred.T)[unlike].mean() < 0.1
+    assert (centred @ centred.T)[unlike].mean() < 0.05
+    assert (centred[kinds == 0] @ centred[kinds == 0].T).mean() > 0.5
 
 
 def test_a_seed_repeats_and_the_head_is_rebuilt_from_its_config():

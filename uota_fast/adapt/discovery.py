@@ -15,23 +15,29 @@ from uota_fast.adapt.sample import Sample
 from uota_fast.adapt.study import Study, study
 from uota_fast.adapt.survey import CHUNK, Survey
 from uota_fast.adapt.texts import Texts
-from uota_fast.ops import ANCHOR_FREE, classify
+from uota_fast.adapt.topic import CONTEXT
+from uota_fast.ops import ANCHOR_FREE, ANCHOR_KNOWN, classify
 
-MAX_CONCEPTS = 2048  # past this, only the likeliest get anchors
+MAX_CONCEPTS = 2048  # past this, only the likeliest are weighed by all the clues
+LEAST_LEAD = -4.0  # the log odds against all nouns from which one of the others gets an image
 MAX_RIVALS = 200
 RIVAL_GAIN = 6.0  # what two images that it suits best would give
 LEAN = 0.3  # how far a column moves from its text towards its images
 
 
 class Discovery(NamedTuple):
-    anchors: Tensor  # [N] a row of `columns`, or ANCHOR_FREE. A row past the classes means unknown.
+    anchors: Tensor  # [N] a row of `columns`. A row past the classes means unknown.
     columns: Tensor  # [classes + backgrounds, D]: the classes, the things to reject, the rival nouns, the strays
     seconds: Tensor  # [N] the row of `columns` that is likeliest if the anchor is wrong
     doubts: Tensor  # [N] the probability that it is, at most a half
 
-    def overridden(self, anchors: Tensor) -> "Discovery":
-        """The same, but for the anchors that are not free here, which are beyond doubt."""
-        free = anchors == ANCHOR_FREE
+    def overridden(self, anchors: Tensor, classes: int) -> "Discovery":
+        """The same, but for the anchors that are not free here, which are beyond doubt.
+
+        An image that is only said to be known gets its likeliest class: left to itself, it drifts to the background.
+        """
+        likeliest = torch.where(self.anchors < classes, self.anchors, self.seconds)
+        free, anchors = anchors == ANCHOR_FREE, torch.where(anchors == ANCHOR_KNOWN, likeliest, anchors)
         return self._replace(anchors=torch.where(free, self.anchors, anchors), doubts=self.doubts * free)
 
 
@@ -56,9 +62,9 @@ def discover(sample: Sample, texts: Texts, rounds: Sequence[Round] = ()) -> Disc
     anchors, seconds = column_of_group[group][speakers], column_of_group[others.argmax(1)][speakers]
     doubts = others.sum(1).clamp_max(0.5)[speakers]
     if len(likely) < len(texts.concepts):
-        best = torch.cat([classify(chunk.float(), texts.names, 1.0)[0] for chunk in sample.embeddings.split(CHUNK)])
-        unlisted = ~torch.isin(texts.owners[best], likely)
-        anchors[unlisted], doubts[unlisted] = ANCHOR_FREE, 0
+        rows, concepts, leads = _unlisted(sample, texts, likely)
+        anchors[rows] = torch.where(leads >= LEAST_LEAD, concepts, len(columns) - 1)
+        seconds[rows], doubts[rows] = concepts, 0
     return Discovery(anchors, F.normalize(columns, dim=1), seconds, doubts)
 
 
@@ -67,6 +73,18 @@ def _likely_concepts(images: Tensor, texts: Texts) -> Tensor:
         return torch.arange(len(texts.concepts))
     votes = torch.cat([texts.similarity(chunk).topk(3).indices.flatten() for chunk in images.split(256)])
     return votes.bincount(minlength=len(texts.concepts)).topk(MAX_CONCEPTS).indices.sort().values
+
+
+def _unlisted(sample: Sample, texts: Texts, likely: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The images whose best name is not a likely concept's; that concept; and the name's lead over the nouns."""
+    best = torch.cat([classify(chunk.float(), texts.names, 1.0)[0] for chunk in sample.embeddings.split(CHUNK)])
+    rows, nouns, leads = torch.isin(texts.owners[best], likely, invert=True).nonzero()[:, 0], texts.nouns, []
+    scale = nouns.scale(sample.survey.images)
+    for chunk in rows.split(CHUNK):
+        images = scale * (sample.embeddings[chunk].float() - CONTEXT * sample.survey.mean)
+        total = (images @ nouns.embeddings.T - nouns.rarity).logsumexp(1)
+        leads.append((images * texts.names[best[chunk]]).sum(1) - total)
+    return rows, texts.owners[best[rows]], torch.cat(leads)
 
 
 def assign(studied: Study, texts: Texts, rounds: Sequence[Round]) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ from uota_fast.data.pixels import Pixels
 from uota_fast.model.embed import embed_images
 from uota_fast.model.head import CLIP_SCALE, HeadAdapter, ThresholdHead
 from uota_fast.model.tower import Tower
-from uota_fast.ops import ANCHOR_KNOWN, UOTALoss
+from uota_fast.ops import UOTALoss
 from uota_fast.settings import Settings
 
 _MOST_COUNTED = 2**17  # images that the class counts start from; a million would not fit a small GPU
@@ -62,9 +62,7 @@ class Job:
     def _anchored(self) -> Adapted | None:
         settings, embeddings, history = self.settings, self.frozen, History()
         progress.notice("Finding anchors")
-        found = ranks.from_first(lambda: discover(self.sample, self.texts))
-        has_class = (found.anchors >= 0) & (found.anchors < len(self.prompts))
-        found = found.overridden(torch.where((self.given == ANCHOR_KNOWN) & has_class, found.anchors, self.given))
+        found = ranks.from_first(lambda: discover(self.sample, self.texts)).overridden(self.given, len(self.prompts))
         if settings.adapter == "blocks":
             embeddings, history = self._train_blocks(
                 self._objective(AugmentedViews(self.tower), found.columns), found.anchors

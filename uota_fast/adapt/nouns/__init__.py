@@ -68,8 +68,9 @@ class Vocabulary:
         ancestors, level = set(parents), parents
         while level := {parent for meaning in level for parent in self._parents[meaning]}:
             ancestors |= level
-        narrow = frozenset(meaning for meaning in ancestors if len(self._under(frozenset([meaning]))) < NARROW)
-        return {row for meaning in ancestors for row in self._words_of[meaning]}, self._under(narrow)
+        narrow = {meaning for meaning in ancestors if len(self._under(frozenset([meaning]))) < NARROW}
+        widest = frozenset(meaning for meaning in narrow if narrow.isdisjoint(self._parents[meaning]))
+        return {row for meaning in ancestors for row in self._words_of[meaning]}, self._under(widest)
 
     def _find_under(self, meanings: Set[int]) -> set[int]:
         rows, pending = set(), list(meanings)
