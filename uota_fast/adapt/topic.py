@@ -30,8 +30,9 @@ def find_topic(images: Tensor, nouns: Nouns) -> Topic:
     logits = scale * some @ nouns.embeddings.T
     gists = _gists(logits - nouns.rarity, nouns)
     sameness = float((STEEPNESS * (gists.mean(0).norm() - ONE_KIND)).sigmoid())
-    votes = F.normalize(((KIND_SHARPNESS * (gists @ gists.T - 1)).exp().sum(1) + 1) ** -2, p=1, dim=0)
-    mean = votes @ some
+    crowds = (KIND_SHARPNESS * (gists @ gists.T - 1)).exp().sum(1) + 1
+    # A large kind spreads, so its crowds understate it, and the mean must discount them more.
+    mean, votes = F.normalize(crowds**-1.5, p=1, dim=0) @ some, F.normalize(1 / crowds, p=1, dim=0)
     logits = 2 * (logits - CONTEXT * scale * nouns.embeddings @ mean) - nouns.rarity
     return Topic(sameness, mean, _meaning(votes @ logits.softmax(1), nouns))
 
