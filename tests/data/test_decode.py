@@ -42,10 +42,16 @@ def test_exif_rotation_is_applied_once(format, orientation, stored):
     assert distance(decode(file), photo()) < LOSSY
 
 
-@pytest.mark.parametrize(("mode", "format"), [("CMYK", "JPEG"), ("CMYK", "TIFF"), ("P", "PNG"), ("RGBA", "PNG")])
+@pytest.mark.parametrize(("mode", "format"), [("CMYK", "JPEG"), ("CMYK", "TIFF"), ("RGBA", "PNG")])
 def test_colour_modes(mode, format):
-    image = photo().quantize() if mode == "P" else photo().convert(mode)
+    image = photo().convert(mode)
     assert distance(decode(saved(image, format, **{"quality": 95} if format == "JPEG" else {})), photo()) < LOSSY
+
+
+def test_a_palette_gives_its_own_colours():
+    image = photo().quantize()
+    colours = np.reshape(image.getpalette(), (-1, 3))[np.asarray(image)]
+    assert np.array_equal(decode(saved(image, "PNG")), colours)
 
 
 @pytest.mark.parametrize(

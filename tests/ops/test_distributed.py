@@ -78,3 +78,5 @@ if __name__ == "__main__":
         check_objective(own_rank)
         check_clip_loss(own_rank)
     dist.destroy_process_group()
+    # The group's threads can outlive it, and one that frees a tensor while Python shuts down aborts the process.
+    os._exit(0)
