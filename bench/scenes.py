@@ -187,9 +187,9 @@ def random_tasks(data: Path, drawings: Path) -> Iterator[Task]:
             studied, nearest = study(surveyed, nouns), (embeddings[rows] @ surveyed.images.T).argmax(1)
             for _ in range(SPLITS):
                 known = split(present, common, [name for name in names if name not in present], chance)
-                known = sorted(
-                    {*known, *dominant * (chance.random() < 0.3)}
-                )  # users tend to name what they have most of
+                if chance.random() < 0.3:  # users tend to name what they have most of
+                    known += dominant
+                known = sorted(set(known))
                 some = texts.only(torch.tensor([names.index(name) for name in known]))
                 some = replace(some, relatives=relatives(list(map(Concept, known))))
                 some = padded(some, unseen, padding) if padding.random() < 0.08 else some

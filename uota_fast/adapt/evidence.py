@@ -43,6 +43,7 @@ class Match:
 
     related: Related
     named: Tensor  # logits
+    standing: Tensor  # the logits below each name's best
     reworded: Tensor
     family_lead: Tensor
     cores: Cores
@@ -55,11 +56,11 @@ class Match:
         family_lead, standing = view.family_lead(named, relations.family), below_best(named)
         cores = Cores.of(named - view.total + family_lead + standing + (named + standing).log_softmax(1))
         reworded = texts.similarity(view.images, texts.reworded)
-        return cls(relations, named, reworded, family_lead, cores, cores.cosines(study.looks))
+        return cls(relations, named, standing, reworded, family_lead, cores, cores.cosines(study.looks))
 
     def candidates(self) -> Tensor:
         """Classes count by their size, or rare and absent ones would share out the images of a common one."""
-        choice = (self.named + self.reworded) / 2 + (below_best(self.named) - self.named) / 4 + 3.5 * self.cosines
+        choice = (self.named + self.reworded) / 2 + (self.standing - self.named) / 4 + 3.5 * self.cosines
         sizes = (self.family_lead / 3).exp().clamp_max(1).mul_(choice.softmax(1)).sum(0)
         return (choice + (sizes + 0.5).log() / 2).topk(min(CANDIDATES, len(sizes))).indices
 
@@ -103,7 +104,7 @@ def _of_names(study: Study, texts: Texts, match: Match) -> Clues:
     named, best, change = match.named, match.named.amax(1), match.reworded - match.named
     yield "name, against the usual", (named - best.mean()) / (best.std(correction=0) + 0.5)
     yield "reworded", change - change.mean(0)
-    yield "choice", (named + (below_best(named) + SHARPNESS * match.cosines) / 2).log_softmax(1) / 3
+    yield "choice", (named + (match.standing + SHARPNESS * match.cosines) / 2).log_softmax(1) / 3
     plain = study.reading.scale * texts.similarity(study.survey.images)
     if len(texts.concepts) > 1:
         plain = plain - plain.mean(1, keepdim=True)

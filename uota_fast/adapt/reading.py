@@ -43,9 +43,8 @@ def read(survey: Survey, nouns: Nouns) -> Reading:
 
 
 def related(reading: Reading, texts: Texts) -> Related:
-    places = torch.full(
-        (len(texts.nouns.words),), len(reading.nouns)
-    )  # the last place takes the nouns that are not read
+    # The last place takes the nouns that are not read.
+    places = torch.full((len(texts.nouns.words),), len(reading.nouns))
     places[reading.nouns] = torch.arange(len(reading.nouns))
     found = torch.zeros(len(Related._fields), len(texts.concepts), len(reading.nouns) + 1, dtype=torch.bool)
     for concept, relatives in enumerate(texts.relatives):
